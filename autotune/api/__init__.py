@@ -1,0 +1,1 @@
+"""The work behind the commands and the public Python functions."""

@@ -1,0 +1,1 @@
+"""Ray: the embedded instance, warm workers, and trials on Tune."""

@@ -1,0 +1,1 @@
+"""Budgets, units, devices and errors: what every other layer shares."""

@@ -1,0 +1,30 @@
+"""The two ways a command can fail, and help with misspelt names."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AutotuneError(Exception):
+    """A failure whose message is all a user needs to read."""
+
+    exit_status = 1
+
+
+class InputError(AutotuneError, ValueError):
+    """Bad input. The message names the cause and the mend."""
+
+    exit_status = 2
+
+
+class RunError(AutotuneError, RuntimeError):
+    """Something went wrong after the input was accepted."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest one that is."""
+    names = sorted(known)
+    spelt = str(name).lower().replace("-", "_")
+    nearest = difflib.get_close_matches(spelt, names, n=1, cutoff=0.6)
+    nearest = nearest or [each for each in names if spelt and spelt in each]
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")

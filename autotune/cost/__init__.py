@@ -1,0 +1,1 @@
+"""What a recipe costs in FLOPs and in time."""

@@ -1,0 +1,1 @@
+"""The search, run against a finished sweep."""

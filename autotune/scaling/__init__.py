@@ -1,0 +1,1 @@
+"""Scaling laws, and fitting them to finished runs."""

@@ -1,0 +1,134 @@
+"""What a search policy is asked and what it answers, with no task, clock or file in sight.
+
+Costs are in the budget's own unit. Under a time budget a trial's cost is its share of the wall
+clock: four seconds on one of two devices cost two.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+Value = bool | int | float | str
+Settings = Mapping[str, Value]
+Status = Literal["finished", "diverged", "out_of_memory", "crashed"]
+
+
+@dataclass(frozen=True)
+class Scale:
+    params: float
+    tokens: float
+
+
+@dataclass(frozen=True)
+class Dial:
+    """A positive number, searched as a factor on what a scaling rule gives."""
+
+    name: str
+    rule: Callable[[Scale, Settings], float]
+    """The formula's value. It may read the choices, and the dials listed before this one."""
+    spread: float
+    """Prior standard deviation of ln(best / rule)."""
+    curvature: float
+    """Prior rise in ln(loss) at a factor of e from the best value."""
+    can_diverge: bool = False
+    """Too high is far worse than too low, and may blow the run up."""
+    per_choice: str | None = None
+    """A choice whose options each have their own best factor, as optimizers do for the rate."""
+
+
+@dataclass(frozen=True)
+class Option:
+    value: Value
+    effect: float = 0.0
+    """Prior change in ln(loss) against the first option, at equal size and tokens."""
+    spread: float = 0.01
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A categorical setting. The formula recipe takes the first option."""
+
+    name: str
+    options: tuple[Option, ...]
+
+
+class Problem(Protocol):
+    @property
+    def dials(self) -> Sequence[Dial]: ...
+
+    @property
+    def choices(self) -> Sequence[Choice]: ...
+
+    @property
+    def unique_tokens(self) -> float:
+        """Tokens beyond this many are repeats. Infinite when data never runs out."""
+
+    def trial_scales(self) -> Sequence[Scale]:
+        """The scales at which trials can be bought."""
+
+    def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
+        """The final runs these settings can afford once the search has spent so much: one per model
+        size, the formula's first. Never empty."""
+
+    def realise(self, scale: Scale, settings: Settings) -> Settings | None:
+        """The nearest settings that can run at this scale, or None if the combination cannot."""
+
+    def cost(self, scale: Scale, settings: Settings) -> float:
+        """The predicted cost of a trial. It may change as speeds are measured."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    number: int
+    scale: Scale
+    settings: Settings
+    cost: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What really ran, which may differ from what was proposed, and how it ended."""
+
+    scale: Scale
+    settings: Settings
+    status: Status
+    loss: float | None
+    cost: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A loss and its 90% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    scale: Scale
+    settings: Settings
+    prediction: Prediction | None
+    """None until a trial has finished."""
+
+
+class Policy(Protocol):
+    def ask(self, spent: float, left: float) -> Proposal | Stop | None:
+        """The next trial, costing at most `left`; or None, to be asked again when a running trial ends.
+
+        `spent` is all the search has used or set aside for running trials, `left` what it may still commit.
+        """
+
+    def tell(self, number: int, observation: Observation) -> None: ...
+
+    def recommend(self, spent: float) -> Recommendation:
+        """The best final run as things stand. Before any trial, the formula recipe."""
+
+    def predict(self, scale: Scale, settings: Settings) -> Prediction | None: ...

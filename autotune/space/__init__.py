@@ -1,0 +1,1 @@
+"""The settings a search may vary, and the formula it starts from."""
