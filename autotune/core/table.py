@@ -1,0 +1,246 @@
+"""Reads a table as people save it: any common separator, a title on top, local number formats."""
+
+import csv
+import io
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autotune.core import columns
+from autotune.core.errors import InputError, unknown
+from autotune.core.textfile import read_text
+from autotune.core.units import parse_count
+
+if TYPE_CHECKING:
+    from _csv import Reader
+
+_SEPARATORS = (",", "\t", ";", "|", " ")
+_HEADER_WITHIN = 100
+_MISSING = re.compile(
+    r"[-–—?.]*|[+-]?(nan|inf|infinity|∞)|n/?a|n\.a\.|<na>|null|none|nil|#[a-z/0]+[!?]?|\\n"  # noqa: RUF001
+    r"|fail(ed)?|diverged|crash(ed)?|oom|error|killed|timeout|running|pending|missing|tbd"
+)
+_WORDS = {"thousand": "k", "million": "m", "billion": "b", "trillion": "t", "bn": "b"}
+_NUMERAL = re.compile(r"([+-]?)([\d.,' _]*\d[.,]?)\s*(e[+-]?\d+)?\s*([a-z]*)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' _])(?:\d{2,3}\1)*\d{3}")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells as text, each row with its line in the file. Columns are found by name or alias."""
+
+    path: Path
+    headers: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+    lines: tuple[int, ...]
+    # The decimal mark that each column shows; None where the file leaves it open.
+    decimal_marks: tuple[str | None, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def has(self, name: str) -> bool:
+        return any(columns.match(header, name) for header in self.headers)
+
+    def header(self, name: str) -> str:
+        """The column's name as the file spells it."""
+        return self.headers[self._find(name)[0]]
+
+    def texts(self, name: str) -> list[str]:
+        index, _ = self._find(name)
+        return [row[index] for row in self.rows]
+
+    def numbers(self, name: str) -> list[float]:
+        """The column's values, NaN where a cell is empty or says that there is none."""
+        index, unit = self._find(name)
+        values = []
+        for position, row in enumerate(self.rows):
+            try:
+                values.append(_number(row[index], self.decimal_marks[index], unit))
+            except ValueError as error:
+                raise self.error(position, name, str(error)) from None
+        return values
+
+    def take(self, positions: Iterable[int]) -> "Table":
+        kept = list(positions)
+        return replace(self, rows=tuple(self.rows[i] for i in kept), lines=tuple(self.lines[i] for i in kept))
+
+    def where(self, name: str, value: str) -> "Table":
+        """The rows whose cell is `value`, as text in any case or as a number."""
+        if not self.has(name):
+            name = columns.canonical(name) if self.has(columns.canonical(name)) else name
+        index, unit = self._find(name)
+        wanted = _comparable(value, ".", 1.0)
+        cells = [row[index] for row in self.rows]
+        kept = [
+            i for i, cell in enumerate(cells) if _comparable(cell, self.decimal_marks[index], unit) == wanted
+        ]
+        if not kept:
+            seen = list(dict.fromkeys(cells))
+            raise InputError(
+                f"{self.path}: no row has {value!r} in column {self.headers[index]!r}. "
+                f"It holds {', '.join(map(repr, seen[:12]))}{', ...' if len(seen) > 12 else ''}."
+            )
+        return self.take(kept)
+
+    def error(self, position: int, name: str, problem: str) -> InputError:
+        return InputError(
+            f"{self.path}, line {self.lines[position]}, column {self.header(name)!r}: {problem}"
+        )
+
+    def _find(self, name: str) -> tuple[int, float]:
+        found = sorted(
+            (matched[0], index, matched[1])
+            for index, header in enumerate(self.headers)
+            if (matched := columns.match(header, name))
+        )
+        if not found:
+            raise InputError(f"{self.path}: {unknown('column', name, map(columns.normalise, self.headers))}")
+        rank, index, unit = found[0]
+        for other_rank, other, _ in found[1:]:
+            if other_rank == rank and any(row[index] != row[other] for row in self.rows):
+                raise InputError(
+                    f"{self.path}: columns {index + 1} ({self.headers[index]!r}) and {other + 1} "
+                    f"({self.headers[other]!r}) could both be {name}. Rename or remove one."
+                )
+        return index, unit
+
+
+def read_table(path: Path, expect: Sequence[str]) -> Table:
+    """The table whose header is the first line that names the most of the columns in `expect`."""
+    text = read_text(path)
+    candidates = [
+        (sum(any(columns.match(cell, name) for cell in cells) for name in expect), -line, -order, cells)
+        for order, separator in enumerate(_SEPARATORS)
+        for line, cells in _head(text, separator)
+    ]
+    if not candidates:
+        raise InputError(f"{path} is empty. It needs a header line ({', '.join(expect)}) and a row per run.")
+    # Any title splits at its spaces, so that separator counts only when no other gives a header.
+    delimited = [each for each in candidates if _SEPARATORS[-each[2]] != " " and each[0] > 1]
+    named, line, order, headers = max(delimited or candidates)
+    if not named:
+        raise InputError(
+            f"{path} has no header line that names its columns. Add one above the rows, such as "
+            f"{','.join(expect)}, and save the table as CSV or TSV."
+        )
+    lines, rows = [], []
+    for number, cells in _records(path, text, _SEPARATORS[-order], -line):
+        if cells == headers or _is_decoration(cells):
+            continue
+        if any(cells[len(headers) :]):
+            raise InputError(
+                f"{path}, line {number}: {len(cells)} cells under a header of {len(headers)}, so column "
+                f"{headers[-1]!r} is followed by {cells[len(headers)]!r}. Quote cells that hold the separator."
+            )
+        lines.append(number)
+        rows.append((*cells, *[""] * len(headers))[: len(headers)])
+    marks = _decimal_marks(rows, len(headers))
+    return Table(path, tuple(headers), tuple(rows), tuple(lines), marks)
+
+
+def _clean(cell: str) -> str:
+    return re.sub("[\ufeff\u200b-\u200f\u2060\x1a]", "", cell).strip()
+
+
+def _reader(lines: Iterable[str], separator: str) -> "Reader":
+    if separator == " ":
+        lines = (line.strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _head(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """The top lines, each split alone so that a stray quote in a title cannot swallow the header."""
+    for number, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], 1):
+        if line.strip() and len(line) < csv.field_size_limit():
+            yield number, [_clean(cell) for cell in next(_reader([line], separator))]
+
+
+def _records(path: Path, text: str, separator: str, after: int) -> Iterator[tuple[int, list[str]]]:
+    source = io.StringIO(text).readlines()[after:]
+    # A last line of our own shows whether a quote was left open: it would end up inside that cell.
+    reader = _reader([*source, "\n", "\0\n"], separator)
+    start = after + 1
+    try:
+        for cells in reader:
+            if cells == ["\0"]:
+                return
+            if cells and "\0" in cells[-1]:
+                break
+            yield start, [_clean(cell) for cell in cells]
+            start = after + reader.line_num + 1
+    except csv.Error:
+        pass
+    raise InputError(f"{path}, line {start}: a quote opens here and never closes. Close or remove it.")
+
+
+def _is_decoration(cells: Sequence[str]) -> bool:
+    """A blank row, a ruled line, a comment, or a note that stands alone on its line."""
+    filled = [cell for cell in cells if cell.strip("-=:+ ")]
+    if not filled or re.match(r"#(\s|#|$)", cells[0]):
+        return True
+    return len(filled) == 1 and len(re.findall(r"[^\W\d]", filled[0])) > len(filled[0]) / 3
+
+
+def _numeral(cell: str) -> re.Match[str] | None:
+    text = unicodedata.normalize("NFKC", cell).lower().replace("\u2212", "-").replace("\u2019", "'")
+    text = re.sub(r"\s*[x\u00d7*]\s*10\^(?=[+-]?\d)", "e", text)
+    # Spreadsheets guard text as '123 or ="123".
+    return _NUMERAL.fullmatch(text.lstrip("='").strip('"'))
+
+
+def _shown_mark(cell: str) -> str | None:
+    """The decimal mark that this cell proves, if any: `1,234` proves none."""
+    numeral = _numeral(cell) if "," in cell or "." in cell else None
+    if not numeral or _WORDS.get(numeral[4], numeral[4]) not in ("", "k", "m", "b", "g", "t"):
+        return None
+    marks = re.findall("[.,]", numeral[2])
+    if _GROUPED.fullmatch(numeral[2]) and not numeral[3]:
+        return {",": ".", ".": ","}[marks[0]] if len(marks) > 1 else None
+    return marks[-1] if marks and marks.count(marks[-1]) == 1 else None
+
+
+def _decimal_marks(rows: Sequence[Sequence[str]], width: int) -> tuple[str | None, ...]:
+    shown = [{mark for cell in {row[i] for row in rows} if (mark := _shown_mark(cell))} for i in range(width)]
+    anywhere: set[str] = set().union(*shown)
+    evidence = [marks or anywhere or {"."} for marks in shown]
+    return tuple(next(iter(marks)) if len(marks) == 1 else None for marks in evidence)
+
+
+def _number(cell: str, mark: str | None, unit: float) -> float:
+    if _MISSING.fullmatch(cell.lower()):
+        return math.nan
+    unreadable = ValueError(f"{cell!r} is not a number. Write it like 2.31, 1.3B or 20e9, or leave it empty.")
+    numeral = _numeral(cell)
+    if not numeral:
+        raise unreadable
+    sign, digits, exponent, suffix = numeral.groups("")
+    mark = _shown_mark(cell) or mark
+    if mark is None and re.search("[.,]", digits):
+        raise ValueError(
+            f"{cell!r} could be a fraction or thousands, as the table uses both decimal points and "
+            "decimal commas. Use one of them throughout."
+        )
+    whole, _, fraction = digits.partition(mark or ".")
+    if _GROUPED.fullmatch(whole):
+        whole = re.sub(r"\D", "", whole)
+    try:
+        value = parse_count(f"{whole}.{fraction}{exponent}{_WORDS.get(suffix, suffix)}")
+    except ValueError:
+        raise unreadable from None
+    # Rounding makes `1.1B` and `1100000000` the very same number.
+    if suffix or unit != 1:
+        value = float(f"{value * (1 if suffix else unit):.15g}")
+    return -value if sign == "-" else value
+
+
+def _comparable(cell: str, mark: str | None, unit: float) -> float | str:
+    try:
+        value = _number(cell.strip(), mark, unit)
+    except ValueError:
+        value = math.nan
+    return unicodedata.normalize("NFC", cell).strip().casefold() if math.isnan(value) else value
