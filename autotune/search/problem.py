@@ -34,6 +34,9 @@ class Dial:
     """Too high is far worse than too low, and may blow the run up."""
     per_choice: str | None = None
     """A choice whose options each have their own best factor, as optimizers do for the rate."""
+    follows: tuple[tuple[str, float], ...] = ()
+    """Other dials, each with the prior exponent by which this one's best value moves when that one
+    is off its own best. Leave out a dial that `rule` already reads."""
 
 
 @dataclass(frozen=True)

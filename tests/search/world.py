@@ -1,0 +1,163 @@
+"""A made-up training problem with known answers, shaped like a few minutes' work on a CPU.
+
+Its loss deliberately has another form than the policy's model: exponential walls, a penalty for
+too few steps, and effects that act as multiples of compute.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from autotune.search.problem import (
+    Choice,
+    Dial,
+    Observation,
+    Option,
+    Policy,
+    Proposal,
+    Scale,
+    Settings,
+    Status,
+    Stop,
+)
+
+DIALS = (
+    Dial("batch_tokens", lambda scale, _: 1024 * (scale.tokens / 1e6) ** 0.4, 0.6, 0.008),
+    Dial("seq_len", lambda scale, _: 64 * (scale.tokens / 1e6) ** 0.2, 0.5, 0.008),
+    Dial(
+        "lr",
+        lambda scale, _: 0.02 * (scale.params / 1e5) ** -0.25,
+        0.7,
+        0.015,
+        can_diverge=True,
+        per_choice="optimizer",
+    ),
+    Dial("weight_decay", lambda *_: 0.05, 1.0, 0.001),
+)
+CHOICES = (
+    Choice("optimizer", (Option("muon"), Option("adamw", 0.08, 0.04), Option("lion", 0.08, 0.04))),
+    Choice("activation", (Option("relu2"), Option("gelu", 0.005), Option("swiglu", 0.0))),
+    Choice("positions", (Option("rotary"), Option("learned", 0.05, 0.03))),
+    Choice("schedule", (Option("late"), Option("cosine", 0.01), Option("linear", 0.003))),
+    *(Choice(f"trick{index}", (Option(True), Option(False, 0.004 * index))) for index in range(6)),
+)
+SLOWDOWNS = {("optimizer", "adamw"): 0.85, ("optimizer", "lion"): 0.82, ("activation", "swiglu"): 1.08}
+SECONDS_PER_PARAM_TOKEN = 2.0e-11
+
+
+@dataclass
+class World:
+    dials: tuple[Dial, ...] = DIALS
+    choices: tuple[Choice, ...] = CHOICES
+    budget: float = 300.0
+    search_is_free: bool = False
+    unique_tokens: float = 8e6
+    best_factors: dict[str, float] = field(default_factory=dict)
+    """How far each dial's best value is from its rule in the final run."""
+    drifts: dict[str, float] = field(default_factory=dict)
+    """The exponent of compute by which that factor changes."""
+    effects: dict[tuple[str, object], float] = field(default_factory=dict)
+    """True effects, where they differ from the prior."""
+    fails: Callable[[Scale, Settings], Status | None] = lambda scale, settings: None
+    loss_unit: float = 1.0
+    magnification: float = 1.0
+    """Multiplies every size and token count, and changes nothing else."""
+
+    def trial_scales(self) -> list[Scale]:
+        return [
+            self._scale(params, compute / params)
+            for compute, sizes in (
+                (6e9, (5e4, 1e5, 2e5)),
+                (1.6e10, (5e4, 1e5, 2e5)),
+                (4.5e10, (1e5, 2e5, 4e5)),
+                (1.2e11, (2e5, 4e5, 6e5)),
+            )
+            for params in sizes
+        ]
+
+    def final_scales(self, settings: Settings, spent: float) -> list[Scale]:
+        seconds = max(self.budget - (0 if self.search_is_free else spent), 1.0)
+        compute = seconds / SECONDS_PER_PARAM_TOKEN / self._slowdown(settings)
+        return [self._scale(size, compute / size) for size in (1e6, 3e5, 4.5e5, 7e5, 1.4e6, 2e6, 3e6)]
+
+    def realise(self, scale: Scale, settings: Settings) -> Settings | None:
+        if settings.get("optimizer") == "lion" and settings.get("schedule") == "cosine":
+            return None
+        if "seq_len" in settings:
+            return {**settings, "seq_len": 2 ** round(math.log2(settings["seq_len"]))}
+        return dict(settings)
+
+    def cost(self, scale: Scale, settings: Settings) -> float:
+        compute = scale.params * scale.tokens / self.magnification**2
+        return 0.1 + 1.6 * SECONDS_PER_PARAM_TOKEN * compute * self._slowdown(settings)
+
+    def _scale(self, params: float, tokens: float) -> Scale:
+        return Scale(params * self.magnification, tokens * self.magnification)
+
+    def _slowdown(self, settings: Settings) -> float:
+        return math.prod(SLOWDOWNS.get(item, 1.0) for item in settings.items())
+
+    def loss(self, scale: Scale, settings: Settings) -> float:
+        """Without noise; infinite if the run diverges."""
+        params, tokens = scale.params / self.magnification, scale.tokens / self.magnification
+        unique = self.unique_tokens / self.magnification
+        fresh = min(tokens, unique) + 0.85 * max(tokens - unique, 0)
+        law = 1.2 + 0.28 * (params / 1e6) ** -0.3 + 0.32 * (fresh / 1.4e7) ** -0.27
+        law += 0.01 * math.sqrt(params / tokens) * math.log1p(params / tokens)
+        shrink = params * tokens / 1.5e13
+        off = {
+            dial.name: math.log(settings[dial.name] / dial.rule(scale, settings))
+            - math.log(self.best_factors.get(dial.name, 1.0) * shrink ** self.drifts.get(dial.name, 0.0))
+            for dial in self.dials
+        }
+        if "lr" in off:
+            off["lr"] -= 0.4 * off.get("batch_tokens", 0.0)
+            if off["lr"] > 2.2:
+                return math.inf
+        rise = sum(
+            dial.curvature * (math.exp(0.4 * off[dial.name]) - 1 - 0.4 * off[dial.name]) / 0.08
+            for dial in self.dials
+        )
+        rise += sum(
+            self.effects.get((choice.name, option.value), option.effect)
+            for choice in self.choices
+            for option in choice.options
+            if settings[choice.name] == option.value
+        )
+        return self.loss_unit * law * math.exp(rise * shrink**-0.07)
+
+    def run(self, scale: Scale, settings: Settings, random: np.random.Generator) -> Observation:
+        cost, loss = self.cost(scale, settings), self.loss(scale, settings)
+        if status := self.fails(scale, settings) or ("diverged" if math.isinf(loss) else None):
+            return Observation(scale, settings, status, None, cost)
+        noise = 0.003 * (scale.params * scale.tokens / self.magnification**2 / 1.2e11) ** -0.4
+        return Observation(scale, settings, "finished", loss * math.exp(random.normal(0, noise)), cost)
+
+
+@dataclass
+class Search:
+    proposals: list[Proposal]
+    observations: list[Observation]
+    spent: float
+    stop: Stop
+
+
+def search(world: World, policy: Policy, allowance: float = 60.0, workers: int = 2, seed: int = 0) -> Search:
+    random = np.random.default_rng(seed)
+    proposals, observations, running, spent = [], [], [], 0.0
+    while True:
+        answer = policy.ask(spent, allowance - spent) if len(running) < workers else None
+        if isinstance(answer, Stop):
+            assert not running
+            return Search(proposals, observations, spent, answer)
+        if answer is None:
+            ended = running.pop(0)
+            observations.append(world.run(ended.scale, ended.settings, random))
+            policy.tell(ended.number, observations[-1])
+        else:
+            assert answer.cost <= allowance - spent
+            proposals.append(answer)
+            running.append(answer)
+            spent += answer.cost
