@@ -97,12 +97,14 @@ class ScalingPolicy:
             return Stop(reasons.NOTHING_AFFORDABLE)
 
         runs = [trial.run for trial in trials]
+        reserve = _reserve(trials, missing, spent + left)
         appraisal = Appraisal(
             belief,
             coordinates.points([plan.run for plan in (best, *rivals)]),
             gaps,
             coordinates.points([trial.run for trial in self._pending.values()]),
             coordinates.points(runs),
+            forecasts=len(seen) + len(missing) >= _SCALES_FOR_FORECAST and bool(reserve or not missing),
         )
         fails, blows_up = self._history.failure_risk(runs), appraisal.blows_up
         safe = fails < _MOST_FAILURE_RISK
@@ -118,7 +120,6 @@ class ScalingPolicy:
         pays = safe & (worth.gain > np.maximum(price * costs, _NEGLIGIBLE_GAIN))
         rates = worth.gain / np.maximum(costs, _SMALLEST_SHARE * left if math.isfinite(left) else 0.0)
         unseen = np.array([trial.scale not in seen for trial in trials])
-        reserve = _reserve(trials, missing, spent + left)
         choice = pays & (unseen | (costs <= left - reserve))
         if reserve and left - reserve < costs.min() * 2:
             choice &= np.array([trial.scale in missing for trial in trials])

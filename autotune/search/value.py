@@ -39,12 +39,15 @@ class Worth:
 
 
 class Appraisal:
-    def __init__(self, belief: Belief, finals: Points, gaps: Floats, pending: Points, trials: Points) -> None:
+    def __init__(
+        self, belief: Belief, finals: Points, gaps: Floats, pending: Points, trials: Points, forecasts: bool
+    ) -> None:
         """`finals` is the best final run followed by its rivals, which trail it by `gaps`."""
         points = finals.joined(pending, trials)
         outlook = belief.outlook(points)
         best = finals.take(slice(1))
         self._curvatures, self._gaps = belief.curvatures(best)[0], gaps
+        self._forecast_worth = _FORECAST_WORTH * forecasts
         dials = len(self._curvatures)
 
         samples = np.hstack([belief.centres(best)[:, 0], outlook.samples])
@@ -98,6 +101,6 @@ class Appraisal:
             [
                 self._curvatures * settled[:, :dials],
                 overshoot(self._gaps, np.sqrt(settled[:, dials:-1])),
-                _FORECAST_WORTH * (math.sqrt(self._forecast_variance) - doubt_left),
+                self._forecast_worth * (math.sqrt(self._forecast_variance) - doubt_left),
             ]
         )

@@ -1,0 +1,43 @@
+"""Tries the search on a finished sweep."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from autotune.core.budget import Budget, parse_allowance
+from autotune.core.errors import InputError
+from autotune.core.units import parse_count
+from autotune.replay.runner import Replay, SweepRunner
+from autotune.replay.sweep import describe, flops, read_sweep
+from autotune.search.problem import Scale
+from autotune.search.study import open_study
+
+
+def replay(
+    table: Path | str,
+    target: str,
+    vary: Sequence[str],
+    search_budget: str = "25%",
+    seed: int = 0,
+    where: Mapping[str, str] | None = None,
+) -> Replay:
+    """Choose the `vary` settings for the runs at `target`, buying only the table's other rows."""
+    scale = _parse_target(target)
+    runner = SweepRunner(read_sweep(table, vary, where), scale)
+    allowance = parse_allowance(search_budget, Budget(flops(runner.target), "flops")).amount
+    cheapest = min(runner.problem.trial_scales(), key=flops)
+    if allowance < flops(cheapest):
+        raise InputError(
+            f"--search-budget {search_budget} is {allowance:.3g} FLOPs, and the cheapest run, at "
+            f"{describe(cheapest)}, costs {flops(cheapest):.3g}. Give more, or a larger --target."
+        )
+    return runner.run(open_study(runner.problem, None, seed), allowance)
+
+
+def _parse_target(text: str) -> Scale:
+    try:
+        params, tokens = map(parse_count, text.split(","))
+    except ValueError:
+        params = tokens = 0.0
+    if not (params and tokens):
+        raise InputError(f"Cannot read --target {text!r}. Write PARAMS,TOKENS, such as 1.07B,20B.")
+    return Scale(params, tokens)

@@ -1,0 +1,118 @@
+"""`autotune replay`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from autotune.cli.output import JsonFlag, print_json
+from autotune.core.errors import InputError
+from autotune.core.units import format_count
+
+if TYPE_CHECKING:
+    from autotune.replay.runner import Replay
+    from autotune.replay.sweep import Row
+    from autotune.search.problem import Settings
+
+
+def command(
+    table: Path,
+    /,
+    *,
+    target: str,
+    vary: str = "lr,batch_tokens",
+    search_budget: str = "25%",
+    where: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
+    seed: int = 0,
+    json: JsonFlag = False,
+) -> None:
+    """Try the search on a finished sweep.
+
+    The search buys rows outside the target's cell at 6 x params x tokens each, then chooses settings
+    for the target without having seen its losses.
+
+    Parameters
+    ----------
+    table
+        CSV or TSV with columns params, tokens, loss and the settings to vary.
+    target
+        The cell to choose settings for, as PARAMS,TOKENS: 1.07B,20B.
+    vary
+        The columns to search, separated by commas.
+    search_budget
+        A percentage of the target's cost, or FLOPs: 25%, 1e20flops.
+    where
+        Use only rows with COLUMN=VALUE. Repeats.
+    seed
+        Seed of the search.
+    """
+    from autotune.api.replay import replay
+
+    result = replay(table, target, vary.split(","), search_budget, seed, _filters(where or []))
+    if json:
+        print_json(_document(result))
+    else:
+        print("\n".join(_lines(result)))
+
+
+def _filters(conditions: list[str]) -> dict[str, str]:
+    for condition in conditions:
+        if "=" not in condition:
+            raise InputError(f"Cannot read --where {condition!r}. Write COLUMN=VALUE, like optimizer=adamw.")
+    return {name.strip(): value for name, _, value in (each.partition("=") for each in conditions)}
+
+
+def _document(result: "Replay") -> dict[str, object]:
+    return {
+        "chosen": _plain(result.chosen.settings),
+        "regret": result.regret(result.chosen),
+        "search_flops": result.search_flops,
+        "diverged": result.chosen.diverged,
+        "best": _plain(result.best.settings),
+        "formula_regret": result.regret(result.formula),
+        "stop_reason": result.stop_reason,
+        "purchases": [
+            {
+                "line": each.row.line,
+                "params": each.row.scale.params,
+                "tokens": each.row.scale.tokens,
+                "settings": _plain(each.row.settings),
+                "loss": each.row.loss,
+                "reason": each.reason,
+            }
+            for each in result.purchases
+        ],
+    }
+
+
+def _lines(result: "Replay") -> list[str]:
+    lines = []
+    for number, each in enumerate(result.purchases, 1):
+        lines += [f"{number:3}. {each.reason}", f"     Got {_row(each.row)}"]
+    share = result.search_flops / (6 * result.target.params * result.target.tokens)
+    lines += [
+        result.stop_reason,
+        f"Spent {result.search_flops:.3g} FLOPs, {share:.0%} of the target's cost.",
+        "",
+    ]
+    lines.append(f"At {format_count(result.target.params)},{format_count(result.target.tokens)}:")
+    for label, row in (("Chosen", result.chosen), ("Formula", result.formula), ("Best", result.best)):
+        regret = "" if row.loss is None or label == "Best" else f", regret {result.regret(row):.2%}"
+        lines.append(f"  {label:8}{_row(row)}{regret}")
+    return lines
+
+
+def _row(row: "Row") -> str:
+    settings = ", ".join(
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in _plain(row.settings).items()
+    )
+    return f"line {row.line}, {settings}: {'diverged' if row.diverged else f'loss {row.loss:.4f}'}"
+
+
+def _plain(settings: "Settings") -> dict[str, object]:
+    """Counts as whole numbers."""
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in settings.items()
+    }

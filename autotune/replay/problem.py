@@ -1,0 +1,65 @@
+"""A sweep as the policy sees it: a list of cells, a target, and prior rules. No grid and no loss."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from autotune.replay.sweep import flops
+from autotune.search.problem import Choice, Dial, Option, Scale, Settings
+
+# Step Law, arXiv 2503.04715. The rate follows the batch by between the square root that holds for
+# small batches and nothing at all, which holds beyond the critical size.
+STEP_LAW = {
+    "batch_tokens": Dial("batch_tokens", lambda scale, _: 0.58 * scale.tokens**0.571, 0.7, 0.005),
+    "lr": Dial(
+        "lr",
+        lambda scale, _: 1.79 * scale.params**-0.713 * scale.tokens**0.307,
+        0.7,
+        0.005,
+        can_diverge=True,
+        follows=(("batch_tokens", 0.3),),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class SweepProblem:
+    dials: tuple[Dial, ...]
+    choices: tuple[Choice, ...]
+    target: Scale
+    open_cells: Callable[[], Sequence[Scale]]
+    unique_tokens: float = math.inf
+
+    def trial_scales(self) -> Sequence[Scale]:
+        return self.open_cells()
+
+    def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
+        return [self.target]
+
+    def realise(self, scale: Scale, settings: Settings) -> Settings | None:
+        """Snapping to a row here would show the policy the grid for free."""
+        return settings
+
+    def cost(self, scale: Scale, settings: Settings) -> float:
+        return flops(scale)
+
+
+def sweep_problem(
+    constants: Mapping[str, float],
+    options: Mapping[str, Sequence[str]],
+    target: Scale,
+    open_cells: Callable[[], Sequence[Scale]],
+) -> SweepProblem:
+    """`constants` names each numeric setting, with the rule for those that Step Law does not cover."""
+    dials = tuple(_dial(name, constant, next(iter(options), None)) for name, constant in constants.items())
+    choices = tuple(
+        Choice(name, tuple(Option(value, 0.0, 0.02) for value in values)) for name, values in options.items()
+    )
+    return SweepProblem(dials, choices, target, open_cells)
+
+
+def _dial(name: str, constant: float, choice: str | None) -> Dial:
+    if name not in STEP_LAW:
+        return Dial(name, lambda scale, settings: constant, 1.0, 0.003)
+    dial = STEP_LAW[name]
+    return replace(dial, per_choice=choice) if dial.can_diverge else dial

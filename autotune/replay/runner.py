@@ -1,0 +1,123 @@
+"""Answers a policy's proposals with the rows of a finished sweep, and scores what it then chooses."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autotune.core.errors import InputError
+from autotune.replay.problem import SweepProblem, sweep_problem
+from autotune.replay.sweep import Row, Sweep, describe, flops
+from autotune.search.problem import Observation, Policy, Prediction, Proposal, Scale, Settings, Stop
+
+
+@dataclass(frozen=True)
+class Purchase:
+    row: Row
+    reason: str
+
+
+@dataclass(frozen=True)
+class Replay:
+    target: Scale
+    proposed: Settings
+    chosen: Row
+    """The target's row nearest to what was proposed."""
+    best: Row
+    formula: Row
+    """The row that the prior rules lead to with no search."""
+    forecast: Prediction | None
+    purchases: tuple[Purchase, ...]
+    search_flops: float
+    stop_reason: str
+
+    def regret(self, row: Row) -> float:
+        """How far a row's loss is above the target's best, as a fraction; infinite if it has none."""
+        return (row.loss or math.inf) / (self.best.loss or math.inf) - 1
+
+
+class SweepRunner:
+    """Sells each row outside the target's cell once."""
+
+    def __init__(self, sweep: Sweep, target: Scale) -> None:
+        self.target = sweep.find(target)
+        self._held_out = sweep.cells[self.target]
+        self._unsold = {cell: list(rows) for cell, rows in sweep.cells.items() if cell != self.target}
+        self._check(sweep.varied)
+        offered = sorted((row for rows in self._unsold.values() for row in rows), key=lambda row: row.line)
+        numbers = [name for name in sweep.varied if not isinstance(offered[0].settings[name], str)]
+        positive = {
+            name: [v for row in offered if (v := float(row.settings[name]))] or [1.0] for name in numbers
+        }
+        # Zero has no logarithm. It counts as one step below the smallest value that has.
+        self._zeros = {name: min(values) / 4 for name, values in positive.items()}
+        options = {
+            name: [value for value, _ in Counter(str(row.settings[name]) for row in offered).most_common()]
+            for name in sweep.varied
+            if name not in numbers
+        }
+        constants = {name: values[0] for name, values in positive.items()}
+        self.problem: SweepProblem = sweep_problem(constants, options, self.target, self._open_cells)
+
+    def _check(self, varied: Sequence[str]) -> None:
+        target = describe(self.target)
+        if not self._unsold:
+            raise InputError(
+                f"Every run in the table is at {target}. Add smaller runs for the search to buy."
+            )
+        if all(row.diverged for row in self._held_out):
+            raise InputError(f"No run at {target} finished, so none is best. Choose another --target.")
+        if all(row.settings == self._held_out[0].settings for row in self._held_out):
+            raise InputError(
+                f"The runs at {target} do not differ in {' or '.join(varied)}, so there is nothing to "
+                "choose. Give another --target or --vary."
+            )
+
+    def _open_cells(self) -> list[Scale]:
+        return [cell for cell, rows in self._unsold.items() if rows]
+
+    def run(self, policy: Policy, allowance: float) -> Replay:
+        formula = self._nearest(self._held_out, policy.recommend(0.0).settings)
+        purchases, spent = [], 0.0
+        while isinstance(answer := policy.ask(spent, allowance - spent), Proposal):
+            row = self._nearest(self._unsold[answer.scale], answer.settings)
+            self._unsold[answer.scale].remove(row)
+            # A row may be a little larger than the cell that it was priced as.
+            if spent + flops(row.scale) > allowance:
+                answer = Stop("The next run costs more than is left of the search's allowance.")
+                break
+            spent += flops(row.scale)
+            purchases.append(Purchase(row, answer.reason))
+            policy.tell(answer.number, self._observation(answer.scale, row))
+        assert answer is not None, "a policy waits only while a trial is running"
+        recommendation = policy.recommend(spent)
+        return Replay(
+            target=self.target,
+            proposed=recommendation.settings,
+            chosen=self._nearest(self._held_out, recommendation.settings),
+            best=min((row for row in self._held_out if not row.diverged), key=lambda row: row.loss or 0.0),
+            formula=formula,
+            forecast=recommendation.prediction,
+            purchases=tuple(purchases),
+            search_flops=spent,
+            stop_reason=answer.reason,
+        )
+
+    def _observation(self, cell: Scale, row: Row) -> Observation:
+        settings = {name: value or self._zeros[name] for name, value in row.settings.items()}
+        if row.diverged:
+            return Observation(cell, settings, "diverged", None, flops(row.scale))
+        return Observation(cell, settings, "finished", row.loss, flops(row.scale))
+
+    def _nearest(self, rows: Sequence[Row], wanted: Settings) -> Row:
+        """Same options first, then the least distance in logarithms; of equals, the first in the file."""
+
+        def distance(row: Row) -> tuple[int, float]:
+            differing = sum(row.settings[name] != wanted[name] for name in wanted if name not in self._zeros)
+            apart = sum(
+                math.log((float(row.settings[name]) or zero) / float(wanted[name])) ** 2
+                for name, zero in self._zeros.items()
+            )
+            return differing, apart
+
+        return min(rows, key=distance)

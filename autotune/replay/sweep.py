@@ -1,0 +1,109 @@
+"""A finished sweep: real runs, grouped into cells of one size and token count."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from autotune.core import columns
+from autotune.core.errors import InputError
+from autotune.core.units import format_count
+from autotune.scaling.runs import Runs, read_runs
+from autotune.search.problem import Scale, Settings, Value
+
+# Sizes or token counts this close are one: batches round the tokens, and people round both.
+_SAME_SCALE = 0.02
+_MOST_OPTIONS = 30
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    scale: Scale
+    settings: Settings
+    loss: float | None
+    diverged: bool
+
+
+@dataclass(frozen=True)
+class Sweep:
+    varied: tuple[str, ...]
+    cells: Mapping[Scale, tuple[Row, ...]]
+
+    def find(self, wanted: Scale) -> Scale:
+        """The cell that a user means."""
+        nearest = sorted(self.cells, key=lambda cell: _apart(cell, wanted))
+        if _apart(nearest[0], wanted) > _SAME_SCALE:
+            raise InputError(
+                f"The table has no runs at --target {describe(wanted)}. "
+                f"The nearest are {'; '.join(map(describe, nearest[:4]))}."
+            )
+        return nearest[0]
+
+
+def flops(scale: Scale) -> float:
+    return 6 * scale.params * scale.tokens
+
+
+def describe(scale: Scale) -> str:
+    return f"{format_count(scale.params)},{format_count(scale.tokens)}"
+
+
+def read_sweep(path: Path | str, vary: Sequence[str], where: Mapping[str, str] | None = None) -> Sweep:
+    """Rows that give no value for a varied column are left out, as no proposal could lead to them."""
+    names = tuple(dict.fromkeys(columns.canonical(name) for name in vary if name.strip()))
+    if not names:
+        raise InputError("--vary names no column. Give the settings to search, such as lr,batch_tokens.")
+    for name in names:
+        if name in ("params", "tokens", "loss", "flops", "diverged"):
+            raise InputError(f"--vary {name} is not a setting of a run. Name columns such as lr.")
+    runs = read_runs(path, where)
+    values = {name: _column(runs, name) for name in names}
+    flags = runs.table.texts("diverged") if runs.has("diverged") else [""] * len(runs)
+
+    cells: dict[Scale, list[Row]] = {}
+    homes: dict[Scale, Scale] = {}
+    for index, line in enumerate(runs.lines):
+        settings = {name: value for name in names if (value := values[name][index]) is not None}
+        if len(settings) < len(names):
+            continue
+        scale = Scale(float(runs.params[index]), float(runs.tokens[index]))
+        if scale not in homes:
+            homes[scale] = next((cell for cell in cells if _apart(cell, scale) <= _SAME_SCALE), scale)
+        loss = None if runs.failed[index] else float(runs.loss[index])
+        diverged = loss is None or flags[index].lower() in ("true", "yes", "1")
+        cells.setdefault(homes[scale], []).append(Row(line, scale, settings, loss, diverged))
+    if not cells:
+        raise InputError(f"No row of {path} has a value for all of {', '.join(names)}. Vary fewer columns.")
+    return Sweep(names, {cell: tuple(rows) for cell, rows in cells.items()})
+
+
+def _column(runs: Runs, name: str) -> list[Value | None]:
+    """Numbers, or the names of options if most cells are words."""
+    if runs.table.has(name):
+        texts = runs.table.texts(name)
+        words = Counter(text for text in texts if text[:1].isalpha())
+        if name not in ("lr", "batch_tokens") and 2 * words.total() > sum(map(bool, texts)):
+            if len(words) > _MOST_OPTIONS:
+                raise InputError(f"--vary {name} has {len(words)} different names, too many for a setting.")
+            return [text or None for text in texts]
+    elif name == "batch_tokens" and runs.has("batch_seqs") and not runs.has(name):
+        raise InputError(
+            f"{runs.table.path} counts its batch in sequences and gives no seq_len. "
+            "Add that column, or use --vary batch_seqs."
+        )
+    numbers = runs.column(name)
+    if (numbers < 0).any():
+        raise runs.table.error(
+            int(np.argmax(numbers < 0)),
+            name if runs.table.has(name) else "batch_seqs",
+            "is negative, and settings are searched as factors. Vary another column.",
+        )
+    return [None if math.isnan(number) else number for number in numbers.tolist()]
+
+
+def _apart(a: Scale, b: Scale) -> float:
+    return max(abs(math.log(a.params / b.params)), abs(math.log(a.tokens / b.tokens)))
