@@ -110,7 +110,7 @@ class SweepRunner:
         return Observation(cell, settings, "finished", row.loss, flops(row.scale))
 
     def _nearest(self, rows: Sequence[Row], wanted: Settings) -> Row:
-        """Same options first, then the least distance in logarithms; of equals, the first in the file."""
+        """Same options first, then the least distance in logarithms; of equals, the first."""
 
         def distance(row: Row) -> tuple[int, float]:
             differing = sum(row.settings[name] != wanted[name] for name in wanted if name not in self._zeros)

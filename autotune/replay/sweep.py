@@ -78,7 +78,25 @@ def read_sweep(path: Path | str, vary: Sequence[str], where: Mapping[str, str] |
         cells.setdefault(homes[scale], []).append(Row(line, scale, settings, loss, diverged))
     if not cells:
         raise InputError(f"No row of {path} has a value for all of {', '.join(names)}. Vary fewer columns.")
-    return Sweep(names, {cell: tuple(rows) for cell, rows in cells.items()})
+    others = _other_settings(runs, names)
+    return Sweep(names, {cell: _usual_first(rows, others) for cell, rows in cells.items()})
+
+
+def _other_settings(runs: Runs, varied: Sequence[str]) -> dict[int, list[tuple[int, str]]]:
+    """By line, the cells that might be settings which are not searched. Outcomes are not."""
+    table = runs.table
+    kept = [
+        position
+        for position, header in enumerate(map(columns.canonical, table.headers))
+        if header not in (*varied, "diverged") and "loss" not in header
+    ]
+    return {line: [(i, row[i]) for i in kept] for line, row in zip(table.lines, table.rows, strict=True)}
+
+
+def _usual_first(rows: Sequence[Row], others: Mapping[int, Sequence[tuple[int, str]]]) -> tuple[Row, ...]:
+    """Of rows equally near a proposal, the first answers: let it be the one otherwise most like the rest."""
+    counts = Counter(cell for row in rows for cell in others[row.line])
+    return tuple(sorted(rows, key=lambda row: -sum(counts[cell] for cell in others[row.line])))
 
 
 def _column(runs: Runs, name: str) -> list[Value | None]:

@@ -22,6 +22,9 @@ _WIDTH_ODDS = np.array([[0.9, 0.1, 0.0], [0.3, 0.65, 0.05], [0.1, 0.4, 0.5]])
 _STATE_ODDS = np.array([0.35, 0.45, 0.2])
 # Error in a rule's exponents of size and tokens, in units of the dial's spread.
 _DRIFT = 0.2
+# No power law holds all the way down: the best value bends away from it by this much, in the same
+# units, times depth squared. Without it, the tiniest runs would seem to tell the drift best.
+_BEND_SPREAD = 0.35
 # How far one option's best value lies from another's, in units of the dial's spread.
 _OPTION_SPREAD = 0.8
 _CURVATURE_SPREAD = 0.7
@@ -32,8 +35,8 @@ _WALL = 3.0
 # A run blows up about this far above the best value, and a little further in small runs.
 _CLIFF, _CLIFF_SPREAD, _CLIFF_PER_DEPTH, _CLIFF_SOFTNESS = 2.0, 0.5, 0.3, 0.25
 
-_OFFSET, _SIZE_DRIFT, _TOKEN_DRIFT, _CURVATURE, _SKEW, _STEEPNESS = range(6)
-_PER_DIAL = 6
+_OFFSET, _SIZE_DRIFT, _TOKEN_DRIFT, _BEND, _CURVATURE, _SKEW, _STEEPNESS = range(7)
+_PER_DIAL = 7
 
 
 class Bowls:
@@ -88,11 +91,12 @@ class Bowls:
 
     def centres(self, hypotheses: Floats, points: Points) -> list[Grid]:
         """For each dial, its best offset at each point's scale and with its choices."""
-        basis = np.stack([np.ones(len(points)), _DRIFT * points.size, _DRIFT * points.tokens])
+        drifts = _DRIFT * points.size, _DRIFT * points.tokens, _BEND_SPREAD * points.depth**2
+        basis = np.stack([np.ones(len(points)), *drifts])
         centres = []
         for index, dial in enumerate(self._dials):
             start = index * _PER_DIAL
-            centre = hypotheses[:, start : start + 3] @ (dial.spread * basis)
+            centre = hypotheses[:, start : start + len(basis)] @ (dial.spread * basis)
             if index in self._options:
                 position, first, count = self._options[index]
                 taken = points.picks[:, position] == np.arange(1, count + 1)[:, None]
