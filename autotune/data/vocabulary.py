@@ -1,0 +1,111 @@
+"""Tokenizers: raw bytes, a BPE vocabulary learnt from the corpus, or the user's own."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from autotune.core.errors import InputError
+from autotune.core.textfile import read_text
+
+BYTES = "bytes"
+END_TOKEN = "<|endoftext|>"
+_USUAL_END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_SMALLEST_BPE = 258
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    end_id: int
+    is_bytes: bool = False
+
+    def __post_init__(self) -> None:
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        # A corpus that mentions a special token by name holds text, not that token.
+        self.tokenizer.encode_special_tokens = True
+
+    @property
+    def size(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    def encode(self, texts: Sequence[bytes]) -> list[NDArray[np.integer]]:
+        if self.is_bytes:
+            return [np.frombuffer(text, np.uint8) for text in texts]
+        encoded = self.tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
+        return [np.array(each.ids, np.uint32) for each in encoded]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save(str(folder / "tokenizer.json"))
+        config = {"eos_token": self.tokenizer.id_to_token(self.end_id)}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")
+
+
+def bpe_size(name: str) -> int | None:
+    """The size in a name such as `bpe-4096`; None for any other name."""
+    match = re.fullmatch(r"bpe-(\d+)", name)
+    if match and not _SMALLEST_BPE <= int(match[1]) <= 2**20:
+        raise InputError(f"--tokenizer {name} is out of range. Ask for bpe-{_SMALLEST_BPE} to bpe-{2**20}, or bytes.")
+    return int(match[1]) if match else None
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def byte_vocabulary() -> Vocabulary:
+    """Token n is byte n, written so that the tokenizers library reads it too."""
+    # That library spells a byte as its own character if it has one, and the rest from U+0100 on.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(character for character in alphabet if ord(character) > 255))
+    spelling = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    tokenizer = _byte_level(models.BPE({character: byte for byte, character in enumerate(spelling)}, []))
+    tokenizer.add_special_tokens([END_TOKEN])
+    return Vocabulary(tokenizer, tokenizer.token_to_id(END_TOKEN), is_bytes=True)
+
+
+def learn_vocabulary(sample: Sequence[bytes], size: int) -> Vocabulary:
+    tokenizer = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[END_TOKEN],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        max_token_length=32,
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([text.decode() for text in sample], trainer)
+    return Vocabulary(tokenizer, tokenizer.token_to_id(END_TOKEN))
+
+
+def load_vocabulary(name: str) -> Vocabulary:
+    """From a tokenizer.json, a folder that holds one, or a hub name."""
+    path = Path(name).expanduser()
+    file = path / "tokenizer.json" if path.is_dir() else path
+    is_hub_name = not path.exists() and path.suffix != ".json" and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    try:
+        tokenizer = Tokenizer.from_pretrained(name) if is_hub_name else Tokenizer.from_str(read_text(file))
+        config = file.with_name("tokenizer_config.json")
+        declared = json.loads(read_text(config)).get("eos_token") if not is_hub_name and config.exists() else None
+    except Exception as error:  # the library raises bare Exception
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise InputError(
+            f"Cannot load --tokenizer {name} ({cause}). "
+            "Give bytes, bpe-SIZE, a tokenizer.json, its folder, or a hub name."
+        ) from None
+    declared = declared.get("content") if isinstance(declared, dict) else declared
+    ends = [token for token in (declared, *_USUAL_END_TOKENS) if token and tokenizer.token_to_id(token) is not None]
+    if not ends:
+        tokenizer.add_special_tokens([END_TOKEN])
+    return Vocabulary(tokenizer, tokenizer.token_to_id(ends[0] if ends else END_TOKEN))

@@ -1,0 +1,59 @@
+"""A decoder's description and its arithmetic. Needs no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults are GPT-2's block without tied embeddings. Techniques change them."""
+
+    width: int
+    layers: int
+    heads: int
+    vocab_size: int
+    seq_len: int
+    pre_norm: bool = True
+    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    qk_norm: bool = False
+    bias: bool = True
+    mlp: Literal["gelu", "relu2", "swiglu"] = "gelu"
+    positions: Literal["learned", "rotary"] = "learned"
+    tied: bool = False
+    zero_init: bool = False
+    fused_attention: bool = False
+
+    @property
+    def hidden(self) -> int:
+        """The MLP's width. A gated MLP has three matrices, so it is narrower at equal size."""
+        return 8 * round(self.width / 3) if self.mlp == "swiglu" else 4 * self.width
+
+    @property
+    def block_matrices(self) -> list[tuple[int, int]]:
+        """The (outputs, inputs) of every weight matrix in one block."""
+        ups = 2 if self.mlp == "swiglu" else 1
+        return [(self.width, self.width)] * 4 + [(self.hidden, self.width)] * ups + [(self.width, self.hidden)]
+
+    @property
+    def matrix_params(self) -> int:
+        """Weights that take part in a matrix product: the blocks and the output layer."""
+        block = sum(rows * columns for rows, columns in self.block_matrices)
+        return self.layers * block + self.vocab_size * self.width
+
+    @property
+    def attention_flops(self) -> int:
+        """Per token, forward. The masked half is counted, as torch's own counter does."""
+        return 4 * self.layers * self.seq_len * self.width
+
+    @property
+    def forward_flops(self) -> int:
+        """Per token. The backward pass costs twice this."""
+        return 2 * self.matrix_params + self.attention_flops
+
+
+NEWTON_SCHULZ_STEPS = 5
+
+
+def orthogonalise_flops(rows: int, columns: int) -> int:
+    short, long = sorted((rows, columns))
+    return NEWTON_SCHULZ_STEPS * (4 * short * short * long + 2 * short**3)

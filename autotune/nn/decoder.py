@@ -1,0 +1,171 @@
+"""The built-in causal language model."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from autotune.nn.architecture import Architecture
+from autotune.nn.head import Head, for_matmul
+
+_ROTARY_BASE = 10_000.0
+_NORM_EPS = 1e-6
+
+
+def _norm(architecture: Architecture) -> nn.Module:
+    if architecture.norm == "rmsnorm":
+        return nn.RMSNorm(architecture.width, eps=_NORM_EPS)
+    return nn.LayerNorm(architecture.width, eps=_NORM_EPS, bias=architecture.bias)
+
+
+def _turns(length: int, head_size: int, device: torch.device) -> Tensor:
+    """Unit complex numbers that rotate each pair of channels by its position."""
+    rates = _ROTARY_BASE ** -(torch.arange(0, head_size, 2, device=device) / head_size)
+    angles = torch.arange(length, device=device)[:, None, None] * rates
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width, bias = architecture.width, architecture.bias
+        self.heads = architecture.heads
+        self.fused = architecture.fused_attention
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias) for _ in range(4))
+        self.query_norm, self.key_norm = (
+            nn.RMSNorm(width // self.heads, eps=_NORM_EPS) if architecture.qk_norm else nn.Identity()
+            for _ in range(2)
+        )
+
+    def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
+        x = for_matmul(x)
+        query, key, value = (
+            project(x).unflatten(-1, (self.heads, -1)) for project in (self.query, self.key, self.value)
+        )
+        query, key = self.query_norm(query.float()), self.key_norm(key.float())
+        if turns is not None:
+            query, key = _rotate(query, turns), _rotate(key, turns)
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        mixed = (_fused_attention if self.fused else _plain_attention)(query, key, value)
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(-2))
+        return output
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.device.type != "cpu":
+        return functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+    # The CPU's kernel is slower in bfloat16 than in fp32, even where matrix products gain.
+    with torch.autocast("cpu", enabled=False):
+        return functional.scaled_dot_product_attention(query, key, value.float(), is_causal=True)
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    shape = value.shape
+    query, key, value = (
+        each.to(value.dtype, memory_format=torch.contiguous_format).flatten(0, 1) for each in (query, key, value)
+    )
+    future = value.new_full((shape[-2], shape[-2]), -math.inf).triu(1)
+    scores = torch.baddbmm(future, query, key.mT, alpha=shape[-1] ** -0.5)
+    return (scores.softmax(-1) @ value).view(shape)
+
+
+class Mlp(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width, hidden, bias = architecture.width, architecture.hidden, architecture.bias
+        self.kind = architecture.mlp
+        self.up = nn.Linear(width, hidden, bias)
+        self.gate = nn.Linear(width, hidden, bias) if self.kind == "swiglu" else None
+        self.out = nn.Linear(hidden, width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = for_matmul(x)
+        hidden = self.up(x)
+        if self.gate is not None:
+            hidden = functional.silu(self.gate(x)) * hidden
+        elif self.kind == "relu2":
+            hidden = functional.relu(hidden)
+            hidden = hidden * hidden  # square() would be autocast up to fp32 on a GPU
+        else:
+            hidden = functional.gelu(hidden)
+        output: Tensor = self.out(hidden)
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.pre_norm = architecture.pre_norm
+        self.attention_norm, self.mlp_norm = _norm(architecture), _norm(architecture)
+        self.attention, self.mlp = Attention(architecture), Mlp(architecture)
+
+    def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
+        if self.pre_norm:
+            x = x + self.attention(self.attention_norm(x), turns)
+            x = x + self.mlp(self.mlp_norm(x))
+        else:
+            x = self.attention_norm(x + self.attention(x, turns))
+            x = self.mlp_norm(x + self.mlp(x))
+        return x
+
+
+class Decoder(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        width = architecture.width
+        self.embedding = nn.Embedding(architecture.vocab_size, width)
+        learned = architecture.positions == "learned"
+        self.positions = nn.Embedding(architecture.seq_len, width) if learned else None
+        self.blocks = nn.ModuleList(Block(architecture) for _ in range(architecture.layers))
+        self.norm = _norm(architecture)
+        self.head = Head(width, architecture.vocab_size, bias=False)
+        self._initialise()
+        if architecture.tied:
+            self.head.weight = self.embedding.weight
+
+    def _initialise(self) -> None:
+        scale = self.architecture.width**-0.5
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Embedding):
+                nn.init.normal_(module.weight, std=scale)
+            elif isinstance(module, nn.Linear):
+                std = module.in_features**-0.5
+                if name.endswith(("out", "head")):
+                    std *= 0.0 if self.architecture.zero_init else (2 * self.architecture.layers) ** -0.5
+                nn.init.normal_(module.weight, std=std)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+
+    def parameter_roles(self) -> dict[str, list[nn.Parameter]]:
+        """Parameters grouped as optimizers treat them: matrix, embedding, head and vector."""
+        roles: dict[str, list[nn.Parameter]] = {}
+        for name, parameter in self.named_parameters():
+            if parameter.ndim < 2:
+                role = "vector"
+            elif parameter is self.head.weight:
+                role = "head"
+            else:
+                role = "matrix" if name.startswith("blocks.") else "embedding"
+            roles.setdefault(role, []).append(parameter)
+        return roles
+
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, reduction: str = "mean") -> Tensor:
+        """Logits; or, given targets, the cross-entropy in nats."""
+        length, architecture = tokens.size(1), self.architecture
+        # Small weights suit a tied output layer; scaling them gives the blocks a unit-sized input.
+        x, turns = self.embedding(tokens), None
+        if self.positions is not None:
+            x = x + self.positions(torch.arange(length, device=tokens.device))
+        else:
+            turns = _turns(length, architecture.width // architecture.heads, tokens.device)
+        x = x * math.sqrt(architecture.width)
+        for block in self.blocks:
+            x = block(x, turns)
+        output: Tensor = self.head(self.norm(x), targets)
+        return output / (targets >= 0).sum() if targets is not None and reduction == "mean" else output

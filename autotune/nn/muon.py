@@ -1,0 +1,96 @@
+"""Muon for a model's hidden matrices, and AdamW for everything else.
+
+torch's Muon takes one matrix at a time in bfloat16 and repeats the work on every rank. This one
+batches matrices of a shape, follows the run's precision, and shares the work among ranks.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from autotune.nn.architecture import NEWTON_SCHULZ_STEPS
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push the singular values of a stack of matrices towards one, by Newton-Schulz iteration."""
+    rows, columns = matrices.shape[-2:]
+    x = matrices.mT if rows > columns else matrices
+    x = (x / x.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-7)).to(dtype)
+    a, b, c = _QUINTIC
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT * math.sqrt(rows / columns) if rows > columns else x
+
+
+def nesterov(gradient: Tensor, momentum: Tensor, beta: float) -> Tensor:
+    """Fold the gradient into the momentum, in place, and return the look-ahead direction."""
+    return gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta)
+
+
+class Muon(torch.optim.AdamW):
+    """Groups marked `use_muon` take orthogonalised steps. Gradients must be equal on all ranks."""
+
+    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **adamw: Any) -> None:
+        super().__init__(groups, **adamw)
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if group["use_muon"]:
+                self._step_matrices(group)
+        super().step()
+
+    def _step_matrices(self, group: dict[str, Any]) -> None:
+        rank, ranks = 0, 1
+        if distributed.is_initialized():
+            rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        ordered = sorted(group["params"], key=lambda parameter: sorted(parameter.shape))
+        shares = [_by_shape(ordered[owner::ranks]) for owner in range(ranks)]
+        updates = [self._updates(stack, group["momentum"]) for stack in shares[rank]]
+        everyones = self._exchange(updates, shares) if ranks > 1 else [updates]
+        for share, share_updates in zip(shares, everyones, strict=True):
+            for stack, stack_updates in zip(share, share_updates, strict=True):
+                for parameter, update in zip(stack, stack_updates, strict=True):
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"])
+                    parameter.grad = None  # so AdamW passes it over
+
+    def _updates(self, stack: list[Tensor], beta: float) -> Tensor:
+        directions = []
+        for parameter in stack:
+            state = self.state[parameter]
+            if not state:
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            directions.append(nesterov(gradient, state["momentum_buffer"], beta))
+        return orthogonalise(torch.stack(directions), self.dtype)
+
+    def _exchange(self, updates: list[Tensor], shares: list[list[list[Tensor]]]) -> list[list[Tensor]]:
+        """Every rank's updates, in one collective."""
+        sizes = [[len(stack) * stack[0].numel() for stack in share] for share in shares]
+        longest = max(map(sum, sizes))
+        mine = shares[0][0][0].new_zeros(longest, dtype=self.dtype)
+        if updates:
+            flat = torch.cat([update.flatten() for update in updates])
+            mine[: len(flat)] = flat
+        gathered = [torch.empty_like(mine) for _ in shares]
+        distributed.all_gather(gathered, mine)
+        return [
+            [part.view(-1, *stack[0].shape) for part, stack in zip(row[: sum(size)].split(size), share, strict=True)]
+            if share
+            else []
+            for row, size, share in zip(gathered, sizes, shares, strict=True)
+        ]
+
+
+def _by_shape(parameters: list[Tensor]) -> list[list[Tensor]]:
+    stacks = defaultdict(list)
+    for parameter in parameters:
+        stacks[parameter.shape].append(parameter)
+    return list(stacks.values())

@@ -1,0 +1,46 @@
+"""One run of the trainer, and how it went. Probes, trials and the final run are all jobs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from autotune.recipe.model import Recipe
+
+Status = Literal["finished", "diverged", "out_of_memory", "crashed"]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A held-out split to score after training, or a leading part of it."""
+
+    split: str
+    most_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    tokens: Path
+    """The prepared data."""
+    seconds: float | None = None
+    """Time for all of it, from building the model to saving it."""
+    scorings: dict[str, Scoring] = field(default_factory=dict)
+    save_to: Path | None = None
+    curve_to: Path | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    error: str | None = None
+    steps: int = 0
+    flops: float | None = None
+    """None if the job died without saying."""
+    seconds: float = 0.0
+    step_seconds: float | None = None
+    """A typical step, leaving out the first."""
+    first_losses: tuple[float, ...] = ()
+    scores: dict[str, float] = field(default_factory=dict)
+    scoring_flops: float = 0.0
+    scoring_seconds: float = 0.0
+    saving_seconds: float = 0.0

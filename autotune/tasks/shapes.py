@@ -1,0 +1,49 @@
+"""The size dial of the built-in decoder."""
+
+import math
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    width: int = Field(ge=8)
+    layers: int = Field(ge=1)
+    heads: int = Field(ge=1)
+    vocab_size: int = Field(ge=2)
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "Shape":
+        if self.width % (2 * self.heads):
+            raise ValueError(f"model.width {self.width} must be a multiple of twice model.heads ({self.heads}).")
+        return self
+
+    @property
+    def params(self) -> int:
+        """The size that scaling laws use: the blocks and the output layer, not the input embedding."""
+        return (12 * self.layers * self.width + self.vocab_size) * self.width
+
+
+_WIDTHS = (16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 128), *range(4096, 16385, 512))
+
+
+def _head_size(width: int) -> int:
+    if width < 64:
+        return width if width <= 32 else width // 2
+    return 32 if width < 256 else 64 if width < 1024 else 128
+
+
+def shapes(vocab_size: int) -> list[Shape]:
+    """Every size on the dial, smallest first. Depth grows with width as it does in GPT-2 and Llama."""
+    padded = 8 * math.ceil(vocab_size / 8)  # tensor cores want multiples of eight
+    depths = [max(1, round(0.19 * width**0.63)) for width in _WIDTHS]
+    return [
+        Shape(width=width, layers=layers, heads=width // _head_size(width), vocab_size=padded)
+        for width, shallower, depth in zip(_WIDTHS, [1, *depths], depths, strict=False)
+        for layers in sorted({shallower, depth})
+    ]
+
+
+def nearest_shape(options: list[Shape], params: float) -> Shape:
+    return min(options, key=lambda shape: abs(math.log(shape.params / params)))

@@ -1,0 +1,88 @@
+"""The Technique seam. One class states all that the rest of the program knows about a technique."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+
+if TYPE_CHECKING:
+    import torch
+
+    from autotune.core.devices import Devices
+    from autotune.core.layout import Layout
+    from autotune.nn.architecture import Architecture
+    from autotune.techniques.stack import Stack
+
+    Roles = dict[str, list[torch.nn.Parameter]]
+
+
+def parameter(default: float, low: float, high: float) -> float:
+    """A technique's own setting, with its allowed range."""
+    return field(default=default, metadata={"low": low, "high": high})
+
+
+@dataclass_transform(frozen_default=True)
+@dataclass(frozen=True)
+class Technique:
+    """Subclasses are frozen dataclasses: their fields are their parameters, their docstring their summary.
+
+    A technique fills a slot (one optimizer, one schedule), or is a switch, or is always on and only
+    owns settings. Hooks run in the catalogue's order; each default changes nothing.
+    """
+
+    name: ClassVar[str]
+    family: ClassVar[str]
+    slot: ClassVar[str | None] = None
+    always: ClassVar[bool] = False
+    settings: ClassVar[tuple[str, ...]] = ()
+    """Recipe settings that an always-on technique acts through."""
+    in_formula: ClassVar[bool] = False
+    searched: ClassVar[bool] = True
+    chosen_by_speed: ClassVar[bool] = False
+    effect: ClassVar[float] = 0.0
+    """Prior change in ln(loss) at equal tokens: against the formula's entry in a slot, or against off."""
+    spread: ClassVar[float] = 0.006
+    passes: ClassVar[float] = 0.0
+    """Its cost in time that FLOPs miss: extra passes over a block's activations."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+    def unavailable(self, devices: Devices) -> str | None:
+        """Why these devices cannot run it."""
+        return None
+
+    def conflict(self, stack: Stack, layout: Layout) -> str | None:
+        """Why it would be wrong beside these techniques, in this layout."""
+        return None
+
+    def shape(self, architecture: Architecture) -> Architecture:
+        return architecture
+
+    def step_flops(self, architecture: Architecture, layout: Layout) -> float:
+        """Matrix operations it adds to one optimizer step, over all ranks."""
+        return 0.0
+
+    def deepspeed(self, layout: Layout) -> dict[str, Any]:
+        """Its part of the DeepSpeed config."""
+        return {}
+
+    def activate(self) -> None:
+        """Set any process-wide state, just before the model is built."""
+
+    def lr_factor(self, spent: float) -> float:
+        """A multiplier on the learning rate, given the fraction of the budget spent."""
+        return 1.0
+
+
+class Optimizer(Technique, ABC):
+    family = "optimization"
+    slot = "optimizer"
+
+    @abstractmethod
+    def formula_lr(self, params: float, tokens: float, batch_tokens: float) -> float:
+        """The peak rate that a search starts from."""
+
+    @abstractmethod
+    def build(self, roles: Roles, lr: float, weight_decay: float, stack: Stack) -> torch.optim.Optimizer: ...

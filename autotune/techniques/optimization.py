@@ -1,0 +1,93 @@
+"""Optimizers and what is done to gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from autotune.nn.architecture import Architecture, orthogonalise_flops
+from autotune.techniques.base import Optimizer, Technique, parameter
+
+if TYPE_CHECKING:
+    import torch
+
+    from autotune.core.layout import Layout
+    from autotune.techniques.base import Roles
+    from autotune.techniques.stack import Stack
+
+
+def _groups(roles: Roles, lr: float, weight_decay: float) -> dict[str, dict[str, Any]]:
+    return {
+        role: {"params": parameters, "lr": lr, "weight_decay": weight_decay if role == "matrix" else 0.0}
+        for role, parameters in roles.items()
+    }
+
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay on the blocks' matrices."""
+
+    name, effect, spread = "adamw", 0.06, 0.025
+    beta1: float = parameter(0.9, 0.0, 0.999)
+    beta2: float = parameter(0.95, 0.5, 0.9999)
+    eps: float = parameter(1e-8, 1e-16, 1.0)
+
+    def formula_lr(self, params: float, tokens: float, batch_tokens: float) -> float:
+        return float(4e-3 * (params / 1e6) ** -0.25)
+
+    def build(self, roles: Roles, lr: float, weight_decay: float, stack: Stack) -> torch.optim.Optimizer:
+        import torch
+
+        groups = list(_groups(roles, lr, weight_decay).values())
+        return torch.optim.AdamW(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
+
+
+class Muon(Optimizer):
+    """Orthogonalised momentum for the blocks' matrices, and AdamW for the other parameters."""
+
+    name, in_formula = "muon", True
+    momentum: float = parameter(0.9, 0.0, 0.999)
+    adam_ratio: float = parameter(0.5, 1e-4, 100.0)
+    eps: float = parameter(1e-8, 1e-16, 1.0)
+
+    def formula_lr(self, params: float, tokens: float, batch_tokens: float) -> float:
+        return 0.02
+
+    def step_flops(self, architecture: Architecture, layout: Layout) -> float:
+        each = [orthogonalise_flops(*shape) for shape in architecture.block_matrices]
+        # ZeRO 1 and 2 cut the parameters anywhere, and both ranks at a cut orthogonalise that matrix.
+        repeated = (layout.dp - 1) * max(each) if layout.zero in (1, 2) else 0
+        return architecture.layers * sum(each) + repeated
+
+    def conflict(self, stack: Stack, layout: Layout) -> str | None:
+        if layout.zero and stack.deepspeed(layout)["gradient_clipping"]:
+            return (
+                "under ZeRO 1 to 3 DeepSpeed would clip Muon's update instead of the gradient; "
+                "set clipping=false or layout.zero=0"
+            )
+        return None
+
+    def build(self, roles: Roles, lr: float, weight_decay: float, stack: Stack) -> torch.optim.Optimizer:
+        import torch
+
+        from autotune.nn import muon
+
+        groups = _groups(roles, lr, weight_decay)
+        # Adam moves every weight by about its rate, and the weights start at 1/sqrt(width).
+        adam_lr = lr * self.adam_ratio * math.sqrt(128 / roles["head"][0].size(1))
+        for role, group in groups.items():
+            if role == "matrix":
+                group.update(use_muon=True, momentum=self.momentum)
+            else:
+                group.update(use_muon=False, lr=adam_lr)
+        dtype = torch.bfloat16 if "bf16" in stack else torch.float32
+        return muon.Muon(list(groups.values()), dtype, betas=(0.8, 0.95), eps=self.eps, fused=True)
+
+
+class NormClipping(Technique):
+    """Scale the gradient down when its norm passes a limit."""
+
+    name, family, spread, passes = "clipping", "optimization", 0.004, 0.3
+    norm: float = parameter(1.0, 1e-4, 1e4)
+
+    def deepspeed(self, layout: Layout) -> dict[str, Any]:
+        return {"gradient_clipping": self.norm}

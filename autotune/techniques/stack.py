@@ -1,0 +1,116 @@
+"""The techniques of one recipe, applied together."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from autotune.core.devices import Devices
+from autotune.core.errors import InputError, unknown
+from autotune.core.layout import Layout
+from autotune.nn.architecture import Architecture
+from autotune.techniques.base import Optimizer, Technique
+from autotune.techniques.catalogue import CATALOGUE, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES
+
+Value = bool | int | float | str
+
+_TRUTH = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
+
+
+def read_setting(name: str, given: object) -> Value:
+    """A technique setting as its proper type, from YAML, the command line or Python."""
+    text = str(given).strip().lower()
+    if name in SLOTS:
+        if text not in (names := [entry.name for entry in SLOTS[name]]):
+            raise unknown(name, given, names)
+        return text
+    if name in SWITCHES:
+        if text not in _TRUTH:
+            raise InputError(f"{name} is a switch, and {given!r} is neither true nor false.")
+        return _TRUTH[text]
+    if name not in PARAMETERS:
+        raise unknown("setting", name, SETTING_NAMES)
+    low, high = PARAMETERS[name].metadata["low"], PARAMETERS[name].metadata["high"]
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not low <= number <= high:
+        raise InputError(f"{name} is {given!r}. Give a number from {low:g} to {high:g}.")
+    return number
+
+
+def formula_settings() -> dict[str, Value]:
+    return {
+        **{slot: entries[0].name for slot, entries in SLOTS.items()},
+        **{name: entry.in_formula for name, entry in SWITCHES.items()},
+    }
+
+
+@dataclass(frozen=True)
+class Stack:
+    techniques: tuple[Technique, ...]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Value]) -> "Stack":
+        """A switch that is not mentioned is off, so a new one never changes an old recipe."""
+        chosen = []
+        for name, entry in CATALOGUE.items():
+            if entry.always or (settings.get(entry.slot) == name if entry.slot else settings.get(name)):
+                own = {field.name: settings.get(f"{name}.{field.name}", field.default) for field in fields(entry)}
+                chosen.append(entry(**own))
+        return cls(tuple(chosen))
+
+    def settings(self) -> dict[str, Value]:
+        """Every slot and switch, and the parameters of what is in use."""
+        active = {technique.name: technique for technique in self.techniques}
+        resolved: dict[str, Value] = {}
+        for name, entry in CATALOGUE.items():
+            if name in SWITCHES:
+                resolved[name] = name in active
+            if name in active:
+                if entry.slot:
+                    resolved[entry.slot] = name
+                resolved |= {f"{name}.{field.name}": getattr(active[name], field.name) for field in fields(entry)}
+        return resolved
+
+    def __contains__(self, name: str) -> bool:
+        return any(technique.name == name for technique in self.techniques)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return next(technique for technique in self.techniques if isinstance(technique, Optimizer))
+
+    @property
+    def passes(self) -> float:
+        return sum(technique.passes for technique in self.techniques)
+
+    def unavailable(self, devices: Devices) -> str | None:
+        reasons = ((each.name, each.unavailable(devices)) for each in self.techniques)
+        return next((f"{name} cannot run on {devices.describe()}: {why}" for name, why in reasons if why), None)
+
+    def conflict(self, layout: Layout) -> str | None:
+        reasons = ((each.name, each.conflict(self, layout)) for each in self.techniques)
+        return next((f"{name} cannot be used like this: {why}" for name, why in reasons if why), None)
+
+    def shape(self, architecture: Architecture) -> Architecture:
+        for technique in self.techniques:
+            architecture = technique.shape(architecture)
+        return architecture
+
+    def step_flops(self, architecture: Architecture, layout: Layout) -> float:
+        return sum(technique.step_flops(architecture, layout) for technique in self.techniques)
+
+    def deepspeed(self, layout: Layout) -> dict[str, Any]:
+        # DeepSpeed clips at 1.0 unless told not to.
+        config: dict[str, Any] = {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+        for technique in self.techniques:
+            config |= technique.deepspeed(layout)
+        return config
+
+    def activate(self) -> None:
+        for technique in self.techniques:
+            technique.activate()
+
+    def lr_factor(self, spent: float) -> float:
+        return math.prod(technique.lr_factor(spent) for technique in self.techniques)

@@ -1,0 +1,51 @@
+"""The training loop. It names no task and no technique."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed
+
+from autotune.trainer.engine import Engine
+from autotune.trainer.pace import Pace
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    loss: float
+    spent: float
+    lr_factor: float
+
+
+def train_steps(
+    engine: Engine, batches: Iterator[tuple[Tensor, ...]], lr_factor: Callable[[float], float], pace: Pace
+) -> Iterator[Step]:
+    """Yields after each optimizer step, until the allowance is spent. All ranks see the same steps."""
+    peaks = [group["lr"] for group in engine.optimizer.param_groups]
+    micro_batches = engine.gradient_accumulation_steps()
+    number, spent = 0, pace.start()
+    while spent < 1:
+        factor = lr_factor(spent)
+        for group, peak in zip(engine.optimizer.param_groups, peaks, strict=True):
+            group["lr"] = peak * factor
+        total = torch.zeros((), device=engine.device)
+        for _ in range(micro_batches):
+            loss = engine(*next(batches))
+            engine.backward(loss)
+            engine.step()
+            total += loss.detach()
+        number += 1
+        mean, spent = _agree(total.item() / micro_batches, pace.advance(), engine.device)
+        yield Step(number, mean, spent, factor)
+
+
+def _agree(loss: float, spent: float, device: torch.device) -> tuple[float, float]:
+    """The mean loss, and rank 0's view of the clock."""
+    ranks = distributed.get_world_size()
+    if ranks == 1:
+        return loss, spent
+    shared = torch.tensor([loss / ranks, 0.0 if distributed.get_rank() else spent], dtype=torch.float64, device=device)
+    distributed.all_reduce(shared)
+    loss, spent = shared.tolist()
+    return loss, spent

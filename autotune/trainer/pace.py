@@ -1,0 +1,53 @@
+"""How much of a job's allowance is spent, in steps or in time, whichever is further on."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from statistics import fmean
+
+# Scoring is one pass against training's three. The rest is a margin for a machine that turns busy.
+_SCORING_SHARE = 0.55
+_RECENT_STEPS = 30
+
+
+class Pace:
+    def __init__(
+        self,
+        steps: int,
+        deadline: float | None = None,
+        scoring_steps: float = 0.0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`scoring_steps` is the held-out text to be scored before the deadline, measured in batches."""
+        self._steps = steps
+        self._deadline = deadline
+        self._scoring_steps = scoring_steps
+        self._clock = clock
+        self._started = self._last = clock()
+        self._done = 0
+        self._spent = 0.0
+        self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
+
+    def start(self) -> float:
+        """The fraction spent at the middle of the first step."""
+        return 0.5 / self._steps
+
+    def advance(self) -> float:
+        """Count a step. Gives the fraction at the middle of the next, or 1 if there is no room for it."""
+        now = self._clock()
+        self._done += 1
+        if self._done == 2:
+            self._recent.clear()  # the first step pays for allocations that the others do not
+        self._recent.append(now - self._last)
+        self._last = now
+        spent = (self._done + 0.5) / self._steps
+        if self._deadline is not None:
+            step = fmean(self._recent)
+            # One slow first step is no reason to set the whole allowance aside for scoring.
+            scoring = _SCORING_SHARE * self._scoring_steps * step if self._done > 1 else 0.0
+            end = self._deadline - scoring
+            if now + step > end:
+                return 1.0
+            spent = max(spent, (now + step / 2 - self._started) / (end - self._started))
+        self._spent = min(1.0, max(self._spent, spent))
+        return self._spent
