@@ -9,7 +9,8 @@ _ALIASES = {
     "tokens": "d n_tokens num_tokens number_of_tokens token_count train_tokens training_tokens total_tokens "
     "tokens_seen tokens_trained trained_tokens",
     "loss": "val_loss validation_loss valid_loss eval_loss final_val_loss final_eval_loss "
-    "final_validation_loss test_loss final_loss loss_val bits_per_byte val_bpb bpb train_loss training_loss l",
+    "final_validation_loss test_loss final_loss loss_val bits_per_byte val_bpb bpb "
+    "train_loss training_loss l",
     "unique_tokens": "unique n_unique_tokens num_unique_tokens tokens_unique u",
     "flops": "compute training_flops train_flops total_flops flop training_flop c",
     "epochs": "n_epochs num_epochs",
@@ -25,6 +26,7 @@ _SCALES = {
     **dict.fromkeys(("b", "bn", "g", "billion", "billions"), 1e9),
     **dict.fromkeys(("t", "trillion", "trillions"), 1e12),
 }
+FRACTIONS = ("loss", "lr", "weight_decay")
 _COUNTS = ("params", "tokens", "unique_tokens", "batch_tokens")
 _BRACKETS = re.compile(r"[(\[]([^)\]]*)[)\]]")
 

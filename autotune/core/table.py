@@ -12,21 +12,15 @@ from typing import TYPE_CHECKING
 
 from autotune.core import columns
 from autotune.core.errors import InputError, unknown
+from autotune.core.numerals import decimal_marks, parse_cell
 from autotune.core.textfile import read_text
-from autotune.core.units import parse_count
 
 if TYPE_CHECKING:
     from _csv import Reader
 
 _SEPARATORS = (",", "\t", ";", "|", " ")
 _HEADER_WITHIN = 100
-_MISSING = re.compile(
-    r"[-–—?.]*|[+-]?(nan|inf|infinity|∞)|n/?a|n\.a\.|<na>|null|none|nil|#[a-z/0]+[!?]?|\\n"  # noqa: RUF001
-    r"|fail(ed)?|diverged|crash(ed)?|oom|error|killed|timeout|running|pending|missing|tbd"
-)
-_WORDS = {"thousand": "k", "million": "m", "billion": "b", "trillion": "t", "bn": "b"}
-_NUMERAL = re.compile(r"([+-]?)([\d.,' _]*\d[.,]?)\s*(e[+-]?\d+)?\s*([a-z]*)")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,' _])(?:\d{2,3}\1)*\d{3}")
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|avg|mean|median):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,10 +51,13 @@ class Table:
     def numbers(self, name: str) -> list[float]:
         """The column's values, NaN where a cell is empty or says that there is none."""
         index, unit = self._find(name)
+        # No loss or rate is in the thousands, so there 3,912 is a fraction whatever other columns do.
+        small = columns.canonical(name) in columns.FRACTIONS
         values = []
         for position, row in enumerate(self.rows):
+            mark = ("," if "," in row[index] else ".") if small else self.decimal_marks[index]
             try:
-                values.append(_number(row[index], self.decimal_marks[index], unit))
+                values.append(parse_cell(row[index], mark, unit))
             except ValueError as error:
                 raise self.error(position, name, str(error)) from None
         return values
@@ -71,8 +68,8 @@ class Table:
 
     def where(self, name: str, value: str) -> "Table":
         """The rows whose cell is `value`, as text in any case or as a number."""
-        if not self.has(name):
-            name = columns.canonical(name) if self.has(columns.canonical(name)) else name
+        if not self.has(name) and self.has(columns.canonical(name)):
+            name = columns.canonical(name)
         index, unit = self._find(name)
         wanted = _comparable(value, ".", 1.0)
         cells = [row[index] for row in self.rows]
@@ -135,12 +132,14 @@ def read_table(path: Path, expect: Sequence[str]) -> Table:
         if any(cells[len(headers) :]):
             raise InputError(
                 f"{path}, line {number}: {len(cells)} cells under a header of {len(headers)}, so column "
-                f"{headers[-1]!r} is followed by {cells[len(headers)]!r}. Quote cells that hold the separator."
+                f"{headers[-1]!r} is followed by {cells[len(headers)]!r}. "
+                "Quote any cell that holds the separator."
             )
         lines.append(number)
         rows.append((*cells, *[""] * len(headers))[: len(headers)])
-    marks = _decimal_marks(rows, len(headers))
-    return Table(path, tuple(headers), tuple(rows), tuple(lines), marks)
+    while rows and _SUMMARY.fullmatch(next(filter(None, rows[-1]))):
+        del rows[-1], lines[-1]
+    return Table(path, tuple(headers), tuple(rows), tuple(lines), decimal_marks(rows, len(headers)))
 
 
 def _clean(cell: str) -> str:
@@ -186,61 +185,9 @@ def _is_decoration(cells: Sequence[str]) -> bool:
     return len(filled) == 1 and len(re.findall(r"[^\W\d]", filled[0])) > len(filled[0]) / 3
 
 
-def _numeral(cell: str) -> re.Match[str] | None:
-    text = unicodedata.normalize("NFKC", cell).lower().replace("\u2212", "-").replace("\u2019", "'")
-    text = re.sub(r"\s*[x\u00d7*]\s*10\^(?=[+-]?\d)", "e", text)
-    # Spreadsheets guard text as '123 or ="123".
-    return _NUMERAL.fullmatch(text.lstrip("='").strip('"'))
-
-
-def _shown_mark(cell: str) -> str | None:
-    """The decimal mark that this cell proves, if any: `1,234` proves none."""
-    numeral = _numeral(cell) if "," in cell or "." in cell else None
-    if not numeral or _WORDS.get(numeral[4], numeral[4]) not in ("", "k", "m", "b", "g", "t"):
-        return None
-    marks = re.findall("[.,]", numeral[2])
-    if _GROUPED.fullmatch(numeral[2]) and not numeral[3]:
-        return {",": ".", ".": ","}[marks[0]] if len(marks) > 1 else None
-    return marks[-1] if marks and marks.count(marks[-1]) == 1 else None
-
-
-def _decimal_marks(rows: Sequence[Sequence[str]], width: int) -> tuple[str | None, ...]:
-    shown = [{mark for cell in {row[i] for row in rows} if (mark := _shown_mark(cell))} for i in range(width)]
-    anywhere: set[str] = set().union(*shown)
-    evidence = [marks or anywhere or {"."} for marks in shown]
-    return tuple(next(iter(marks)) if len(marks) == 1 else None for marks in evidence)
-
-
-def _number(cell: str, mark: str | None, unit: float) -> float:
-    if _MISSING.fullmatch(cell.lower()):
-        return math.nan
-    unreadable = ValueError(f"{cell!r} is not a number. Write it like 2.31, 1.3B or 20e9, or leave it empty.")
-    numeral = _numeral(cell)
-    if not numeral:
-        raise unreadable
-    sign, digits, exponent, suffix = numeral.groups("")
-    mark = _shown_mark(cell) or mark
-    if mark is None and re.search("[.,]", digits):
-        raise ValueError(
-            f"{cell!r} could be a fraction or thousands, as the table uses both decimal points and "
-            "decimal commas. Use one of them throughout."
-        )
-    whole, _, fraction = digits.partition(mark or ".")
-    if _GROUPED.fullmatch(whole):
-        whole = re.sub(r"\D", "", whole)
-    try:
-        value = parse_count(f"{whole}.{fraction}{exponent}{_WORDS.get(suffix, suffix)}")
-    except ValueError:
-        raise unreadable from None
-    # Rounding makes `1.1B` and `1100000000` the very same number.
-    if suffix or unit != 1:
-        value = float(f"{value * (1 if suffix else unit):.15g}")
-    return -value if sign == "-" else value
-
-
 def _comparable(cell: str, mark: str | None, unit: float) -> float | str:
     try:
-        value = _number(cell.strip(), mark, unit)
+        value = parse_cell(cell.strip(), mark, unit)
     except ValueError:
         value = math.nan
     return unicodedata.normalize("NFC", cell).strip().casefold() if math.isnan(value) else value

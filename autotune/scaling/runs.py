@@ -16,7 +16,7 @@ Mask = NDArray[np.bool_]
 
 _REQUIRED = ("params", "tokens", "loss")
 # Fewer parameters or tokens than this means a column kept in millions or billions.
-_SMALLEST_COUNT = 1000
+SMALLEST_COUNT = 1000
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ def _counts(table: Table, name: str, needed: Mask) -> Floats:
     _refuse(
         table,
         name,
-        needed & (values < _SMALLEST_COUNT) | (values < 0),
-        f"is too small a count. Write it in full or like 1.3B, or head the column '{name} (B)' or '{name} (M)'.",
+        needed & (values < SMALLEST_COUNT) | (values < 0),
+        f"is too small a count. Write it in full or like 1.3B, or give the header a unit: '{name} (B)'.",
     )
     return np.where(values > 0, values, np.nan)
 
