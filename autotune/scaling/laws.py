@@ -1,0 +1,71 @@
+"""Every law that one table supports, and what a reader should know before trusting them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.scaling.cells import Cells, settings_of, tuned_cells
+from autotune.scaling.coverage import require_enough
+from autotune.scaling.form import Points
+from autotune.scaling.loss_law import Interval, LossLaw, fit_loss_law
+from autotune.scaling.mixing import find_mixing
+from autotune.scaling.optima import fit_critical_batch, fit_optimum
+from autotune.scaling.power_law import FEWEST_CELLS, PowerLaw
+from autotune.scaling.runs import Floats, Runs
+
+# A cell this far from its neighbours' forecast, in log loss, is worth a look.
+_ODD = 0.1
+
+
+@dataclass(frozen=True)
+class Laws:
+    runs: Runs
+    cells: Cells
+    loss: LossLaw
+    settings: dict[str, PowerLaw]
+    # In a table of mixed series, how far in log loss the one that is meant could be from the law.
+    mixed_gap: float
+    notes: tuple[str, ...]
+
+    def forecast(self, points: Points) -> list[Interval]:
+        return self.loss.forecast(points, self.mixed_gap)
+
+
+def fit_laws(runs: Runs) -> Laws:
+    columns = settings_of(runs)
+    cells = tuned_cells(runs, columns)
+    require_enough(cells)
+    loss = fit_loss_law(cells.points, cells.loss)
+    mixings = find_mixing(runs, cells, loss.trend(cells.points))
+    notes = [str(mixing) for mixing in mixings]
+    if runs.failed.any():
+        notes.append(
+            f"Counted as failed, having no loss: {_lines(runs, np.flatnonzero(runs.failed).tolist())}."
+        )
+    odd = np.flatnonzero(np.abs(np.log(cells.loss) - loss.log_forecast(cells.points)[0]) > _ODD)
+    if len(odd):
+        best_rows = [rows[np.nanargmin(runs.loss[rows])] for rows in (cells.rows[cell] for cell in odd)]
+        notes.append(f"Far from the law, and given little weight: {_lines(runs, best_rows)}.")
+
+    settings = {}
+    for name, values in columns.items():
+        if optimum := fit_optimum(cells, values, runs.loss):
+            settings[name] = optimum
+        elif _is_swept(cells, values):
+            notes.append(
+                f"No law for {name}: that takes {FEWEST_CELLS} pairs of size and tokens whose best {name} has "
+                "a worse run on either side. Add runs above and below the best values."
+            )
+        if name.startswith("batch") and (critical := fit_critical_batch(cells, values, runs.loss, loss)):
+            settings[f"critical_{name}"] = critical
+    return Laws(runs, cells, loss, settings, max((each.gap for each in mixings), default=0.0), tuple(notes))
+
+
+def _is_swept(cells: Cells, values: Floats) -> bool:
+    return any(len(np.unique(values[rows])) > 1 for rows in cells.rows)
+
+
+def _lines(runs: Runs, rows: list[int]) -> str:
+    numbers = sorted(runs.lines[row] for row in rows)
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:8]))}{more}"
