@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.search.coordinates import Coordinates, Floats, Ints, Points
+from autotune.search.coordinates import Coordinates, Floats, Ints, Mask, Points
 from autotune.search.effects import Effects
 from autotune.search.evidence import WILD, Evidence
 from autotune.search.particles import carry, largest_step, normalised
 from autotune.search.problem import Prediction
 from autotune.search.surface import Surface
 
-_PARTICLES = 600
+# Hypotheses are as many as a fixed amount of work allows: the fewer the runs, the wider the
+# posterior and the more are needed.
+_WORK, _FEWEST_PARTICLES, _MOST_PARTICLES = 180_000, 400, 2000
 # More runs than this add time and next to no knowledge: the most telling ones are kept.
-_MOST_RUNS = 120
+_MOST_RUNS = 100
 # A bowl's shape is a guess, so the higher up its wall a run lies the less exactly it is predicted.
 _WALL_ERROR = 0.12
 # Noise is a Student's t with this many degrees of freedom.
@@ -42,7 +44,8 @@ class Belief:
     def __init__(self, coordinates: Coordinates, random: np.random.Generator) -> None:
         self._random = random
         self._surface, self._effects = Surface(coordinates), Effects(coordinates)
-        self._particles = self._surface.draw(_PARTICLES, random)
+        self._dial_count = len(coordinates.dials)
+        self._particles = self._surface.draw(self._particle_count(0), random)
         nothing = coordinates.points([])
         self._adopt(Evidence(self._surface, self._effects, nothing, np.zeros(0), np.zeros(0)))
 
@@ -51,11 +54,17 @@ class Belief:
         """The runs whose losses the belief rests on."""
         return self._evidence.finished
 
-    def update(self, points: Points, log_losses: Floats) -> None:
-        """Take in all the trials so far; `log_losses` is NaN for those that diverged."""
+    def update(self, points: Points, log_losses: Floats) -> Mask:
+        """Take in all the trials so far, with NaN for the loss of those that diverged.
+
+        Returns which did, counting those that finished with a wild loss.
+        """
         behind = self._behind_peers(points, log_losses)
         log_losses = np.where(behind > WILD, np.nan, log_losses)
-        kept = _most_telling(points, np.where(np.isnan(log_losses), np.nan, behind))
+        diverged = np.isnan(log_losses)
+        kept = _most_telling(points, np.where(diverged, np.nan, behind))
+        count = min(self._particle_count(len(kept)), len(self._particles))
+        self._particles = self._particles[np.linspace(0, len(self._particles) - 1, count).astype(int)]
         points, log_losses = points.take(kept), log_losses[kept]
         before = self._evidence.log_likelihood
         evidence = self._weigh(points, log_losses, np.nan_to_num(behind[kept]))
@@ -63,6 +72,11 @@ class Belief:
             self._particles, self._surface.log_prior, before, evidence.log_likelihood, self._random
         )
         self._adopt(evidence)
+        return diverged
+
+    def _particle_count(self, runs: int) -> int:
+        affordable = _WORK // ((self._dial_count + 1) * (runs + 35))
+        return min(max(affordable, _FEWEST_PARTICLES), _MOST_PARTICLES) // 2 * 2
 
     def _adopt(self, evidence: Evidence) -> None:
         self._evidence = evidence

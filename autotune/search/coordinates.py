@@ -12,6 +12,7 @@ from autotune.search.problem import Problem, Scale, Settings, Value
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 Picks = tuple[int, ...]
 """One option's index for each choice."""
 Run = tuple[Scale, Settings]
@@ -46,7 +47,7 @@ class Points:
         """How far below the final run: 1 at a hundredth of its compute."""
         return np.clip(-self.compute / math.log(100), 0.0, None)
 
-    def take(self, rows: Ints | NDArray[np.bool_] | slice) -> "Points":
+    def take(self, rows: Ints | Mask | slice) -> "Points":
         return Points(
             self.size[rows], self.tokens[rows], self.fresh_tokens[rows], self.offsets[rows], self.picks[rows]
         )

@@ -11,6 +11,8 @@ from autotune.search.surface import Surface
 WILD = 0.35
 # The chance that a run blows up for no reason, or survives where it should not.
 _FLUKE = 0.005
+# The chance that an option blows up every run that takes it, until one comes through.
+_UNSTABLE_OPTION = 0.1
 
 
 class Evidence:
@@ -27,6 +29,9 @@ class Evidence:
         self._surface, self._effects, self._points = surface, effects, points
         self._sound = ~np.isnan(log_losses)
         self.finished = points.take(self._sound)
+        picks = points.picks[~self._sound]
+        proven = (picks[:, None, :] == self.finished.picks).any(axis=1) | (picks == 0)
+        self._excuse = np.where(proven.all(axis=1), _FLUKE, _UNSTABLE_OPTION)
         self.noise = noise[self._sound]
         values = log_losses[self._sound] - effects.mean(self.finished)
         self.level = float(values.min()) if len(values) else 0.0
@@ -46,7 +51,7 @@ class Evidence:
         total += np.log1p(-(1 - _FLUKE) * blows_up[:, self._sound]).sum(axis=1)
         # A dial far too low ruins a run as surely as one too high, and the loss alone cannot tell which.
         bearable = 0.5 - 0.5 * np.tanh((excess[:, ~self._sound] - WILD) / (0.4 * WILD))
-        total += np.log1p(-(1 - _FLUKE) * (1 - blows_up[:, ~self._sound]) * bearable).sum(axis=1)
+        total += np.log1p(-(1 - self._excuse) * (1 - blows_up[:, ~self._sound]) * bearable).sum(axis=1)
         return np.asarray(total)
 
     def _rotated(self, hypotheses: Floats, excess: NDArray[np.float32]) -> tuple[Floats, Floats]:

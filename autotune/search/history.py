@@ -8,7 +8,9 @@ import numpy as np
 from autotune.search.belief import Belief
 from autotune.search.coordinates import Coordinates, Floats, Run
 from autotune.search.hazards import Traits, failure_risk
-from autotune.search.problem import Observation, Scale, Status
+from autotune.search.problem import Observation, Status
+
+_FIRST_HELPING = 6
 
 
 class History:
@@ -20,7 +22,8 @@ class History:
         self._log_losses: list[float] = []
         self._statuses: list[Status] = []
         self._unread: list[Run] = []
-        self.finished_scales: set[Scale] = set()
+        self._verdicts: list[Status] = []
+        """The statuses, with wild losses counted as diverged. A later run may show up an earlier one."""
 
     def __len__(self) -> int:
         return len(self._statuses)
@@ -31,7 +34,6 @@ class History:
         self._unread.append((observation.scale, observation.settings))
         if status == "finished" and observation.loss is not None:
             self._log_losses.append(math.log(observation.loss))
-            self.finished_scales.add(observation.scale)
         else:
             self._log_losses.append(math.nan)
 
@@ -41,25 +43,29 @@ class History:
         return self._belief
 
     def failure_risk(self, runs: Sequence[Run]) -> Floats:
-        """The chance that each run crashes or runs out of memory."""
+        """The chance that each run crashes, runs out of memory, or takes an option that blows it up."""
         self._catch_up()
-        crashed, out_of_memory = self._ended("crashed"), self._ended("out_of_memory")
-        if not (crashed | out_of_memory).any():
+        if set(self._verdicts) <= {"finished"}:
             return np.zeros(len(runs))
-        return failure_risk(self._traits, crashed, out_of_memory, self._traits_of(runs))
-
-    def _ended(self, status: Status) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
-        return np.array([each == status for each in self._statuses], dtype=bool)
+        return failure_risk(self._traits, self._verdicts, self._traits_of(runs))
 
     def _catch_up(self) -> None:
         if not self._unread:
             return
+        known = len(self._points)
         self._points = self._points.joined(self._coordinates.points(self._unread))
         self._traits = self._traits.joined(self._traits_of(self._unread))
-        trained = self._ended("finished") | self._ended("diverged")
-        if trained[-len(self._unread) :].any():
-            self._belief.update(self._points.take(trained), np.array(self._log_losses)[trained])
         self._unread.clear()
+        self._verdicts += self._statuses[known:]
+        trained = np.flatnonzero([status in ("finished", "diverged") for status in self._statuses])
+        log_losses, count = np.array(self._log_losses), int((trained < known).sum())
+        while count < len(trained):
+            # A whole earlier search is too much news for the particles to take in at once.
+            count = max(2 * count, _FIRST_HELPING)
+            rows = trained[:count]
+            diverged = self._belief.update(self._points.take(rows), log_losses[rows])
+            for row, blew_up in zip(rows.tolist(), diverged.tolist(), strict=True):
+                self._verdicts[row] = "diverged" if blew_up else "finished"
 
     def _traits_of(self, runs: Sequence[Run]) -> Traits:
         dials, choices = self._coordinates.dials, self._coordinates.choices

@@ -9,7 +9,7 @@ from autotune.search import reasons
 from autotune.search.candidates import Candidate, affordable_scales, candidates, some_scales
 from autotune.search.coordinates import Coordinates, Floats
 from autotune.search.decision import Plan, Planner
-from autotune.search.history import History
+from autotune.search.history import History, outcome
 from autotune.search.problem import (
     Observation,
     Prediction,
@@ -40,6 +40,7 @@ class ScalingPolicy:
         self._random = np.random.default_rng([seed % 2**64, 0])
         self._history = History(self._coordinates, np.random.default_rng([seed % 2**64, 1]))
         self._pending: dict[int, Candidate] = {}
+        self._finished_scales: set[Scale] = set()
         self._asked = 0
         self._picks = self._coordinates.formula_picks
 
@@ -53,13 +54,18 @@ class ScalingPolicy:
         return Proposal(number, trial.scale, trial.settings, trial.cost, reason)
 
     def tell(self, number: int, observation: Observation) -> None:
-        if self._pending.pop(number, None) is None:
+        if number not in self._pending:
             raise ValueError(f"Trial {number} is not running: it was never asked for, or has been told.")
-        self.learn(observation)
+        self._record(self._pending.pop(number).scale, observation)
 
     def learn(self, observation: Observation) -> None:
         """Take in a run that this search did not ask for."""
+        self._record(observation.scale, observation)
+
+    def _record(self, asked: Scale, observation: Observation) -> None:
         self._history.add(observation)
+        if outcome(observation) == "finished":
+            self._finished_scales.add(asked)
 
     def recommend(self, spent: float) -> Recommendation:
         plan = Planner(self._coordinates, self._history, spent).best()
@@ -87,7 +93,7 @@ class ScalingPolicy:
         rivals, gaps = self._by_promise(planner, best, rivals)
 
         scales = affordable_scales(coordinates, best.picks, best.offsets, left)
-        seen = self._history.finished_scales | {trial.scale for trial in self._pending.values()}
+        seen = self._finished_scales | {trial.scale for trial in self._pending.values()}
         missing = [scale for scale in scales if scale not in seen][: max(_SCALES_FOR_FORECAST - len(seen), 0)]
         scales = list(dict.fromkeys(some_scales(scales, self._random) + missing))
         rival_picks = [rival.picks for rival in rivals]
