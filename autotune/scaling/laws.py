@@ -53,8 +53,8 @@ def fit_laws(runs: Runs) -> Laws:
             settings[name] = optimum
         elif _is_swept(cells, values):
             notes.append(
-                f"No law for {name}: that takes {FEWEST_CELLS} pairs of size and tokens whose best {name} has "
-                "a worse run on either side. Add runs above and below the best values."
+                f"No law for {name}: that takes {FEWEST_CELLS} pairs of size and tokens whose best value "
+                "has a worse run on either side. Add runs above and below the best values."
             )
         if name.startswith("batch") and (critical := fit_critical_batch(cells, values, runs.loss, loss)):
             settings[f"critical_{name}"] = critical
