@@ -10,6 +10,7 @@ import numpy as np
 from autotune.core.budget import parse_budget
 from autotune.core.errors import InputError
 from autotune.core.units import parse_count
+from autotune.scaling.cells import Cells
 from autotune.scaling.coverage import one_line_advice, require_token_counts
 from autotune.scaling.form import Points
 from autotune.scaling.laws import Laws, fit_laws
@@ -98,7 +99,7 @@ def fit(
     predictions = _predict(laws, asked)
     best = _best_size(laws, flops) if flops else None
     answers = [*predictions, *([best.run] if best else [])]
-    notes = [*laws.notes, *([advice] if advice else []), *_cautions(known, answers)]
+    notes = [*laws.notes, *([advice] if advice else []), *_cautions(laws.cells, answers)]
     if plot is not None:
         from autotune.scaling.plot import save_plot  # matplotlib takes longer to load than the fit to run
 
@@ -126,15 +127,17 @@ def _best_size(laws: Laws, flops: float) -> BestSize:
     return BestSize(flops, size, _predict(laws, Points.of(size.value, flops / 6 / size.value))[0])
 
 
-def _cautions(known: Points, answers: list[Prediction]) -> list[str]:
-    notes = []
+def _cautions(cells: Cells, answers: list[Prediction]) -> list[str]:
+    known, notes = cells.points, []
     reach = max((6 * each.params * each.tokens for each in answers), default=0) / known.flops.max()
     if reach > _FAR:
         notes.append(
             f"This looks {reach:,.0f} times past the largest run's compute: treat it as a rough guide."
         )
+    if any(each.loss.value > cells.loss.max() for each in answers):
+        notes.append("A forecast above every loss in the table says that the run is poor, not how poor.")
     repeats = [each.unique_tokens < each.tokens for each in answers]
-    if known.epochs.max() > 1 and not all(repeats):
+    if known.epochs.max() > 1 and repeats and not any(repeats):
         notes.append(
             "Forecasts are for fresh data. For repeats, write --predict PARAMS,TOKENS,UNIQUE_TOKENS."
         )

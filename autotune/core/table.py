@@ -109,6 +109,8 @@ class Table:
 
 def read_table(path: Path, expect: Sequence[str]) -> Table:
     """The table whose header is the first line that names the most of the columns in `expect`."""
+    if path.is_fifo():
+        raise InputError(f"{path} is a pipe, which can be read only once. Save the table to a file.")
     text = read_text(path)
     candidates = [
         (sum(any(columns.match(cell, name) for cell in cells) for name in expect), -line, -order, cells)

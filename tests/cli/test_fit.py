@@ -73,6 +73,10 @@ def test_repeats_cost_loss_and_certainty(table):
     assert "No run in the table repeats" in result.notes[0]
 
 
+def test_a_forecast_worse_than_any_run_is_flagged(table):
+    assert "above every loss" in fit(table(), predict=["1B,100B,50M"]).notes[0]
+
+
 def test_one_token_count_answers_only_for_that_count(table):
     path = table([(1e8 * 2**step, 2e10) for step in range(5)])
     forecast = fit(path, predict=["3B,20B"]).predictions[0].loss

@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 
@@ -82,6 +83,12 @@ def test_a_bad_table_is_refused_by_place(read, text, message):
         table = read(text)
         for name in EXPECT:
             table.numbers(name)
+
+
+def test_a_pipe_is_refused_rather_than_read_as_empty(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="is a pipe"):
+        read_table(tmp_path / "pipe", EXPECT)
 
 
 def test_where_matches_text_and_numbers(read):
