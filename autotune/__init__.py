@@ -1,1 +1,37 @@
 """The best model a deadline can buy, and the recipe that made it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autotune.api.evaluate import evaluate
+    from autotune.api.result import Result
+    from autotune.api.train import train
+    from autotune.api.tune import tune
+    from autotune.core.errors import InputError, RunError
+    from autotune.recipe.model import Recipe
+    from autotune.tasks.saved import load_model
+
+__all__ = ["InputError", "Recipe", "Result", "RunError", "evaluate", "load_model", "train", "tune"]
+
+# Loaded on first use, so that `import autotune` and `--help` stay quick.
+_HOMES = {
+    "InputError": "core.errors",
+    "Recipe": "recipe.model",
+    "Result": "api.result",
+    "RunError": "core.errors",
+    "evaluate": "api.evaluate",
+    "load_model": "tasks.saved",
+    "train": "api.train",
+    "tune": "api.tune",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"autotune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

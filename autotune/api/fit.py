@@ -131,20 +131,14 @@ def _cautions(cells: Cells, answers: list[Prediction]) -> list[str]:
     known, notes = cells.points, []
     reach = max((6 * each.params * each.tokens for each in answers), default=0) / known.flops.max()
     if reach > _FAR:
-        notes.append(
-            f"This looks {reach:,.0f} times past the largest run's compute: treat it as a rough guide."
-        )
+        notes.append(f"This looks {reach:,.0f} times past the largest run's compute: treat it as a rough guide.")
     if any(each.loss.value > cells.loss.max() for each in answers):
         notes.append("A forecast above every loss in the table says that the run is poor, not how poor.")
     repeats = [each.unique_tokens < each.tokens for each in answers]
     if known.epochs.max() > 1 and repeats and not any(repeats):
-        notes.append(
-            "Forecasts are for fresh data. For repeats, write --predict PARAMS,TOKENS,UNIQUE_TOKENS."
-        )
+        notes.append("Forecasts are for fresh data. For repeats, write --predict PARAMS,TOKENS,UNIQUE_TOKENS.")
     if known.epochs.max() == 1 and any(repeats):
-        notes.append(
-            "No run in the table repeats its data, so the cost of repeats comes from published runs."
-        )
+        notes.append("No run in the table repeats its data, so the cost of repeats comes from published runs.")
     return notes
 
 
@@ -164,13 +158,9 @@ def _run(text: str) -> tuple[float, float, float]:
 def _flops(text: str) -> float:
     budget = parse_budget(text)
     if budget.unit != "flops":
-        raise InputError(
-            f"--budget {text} is a time, and a table gives no speed. Give FLOPs, such as 1e21flops."
-        )
+        raise InputError(f"--budget {text} is a time, and a table gives no speed. Give FLOPs, such as 1e21flops.")
     if not 6 * SMALLEST_COUNT**2 <= budget.amount <= 6 * _LARGEST_COUNT**2:
-        raise InputError(
-            f"--budget {text} is outside the range of any training run. Write it like 1e21flops."
-        )
+        raise InputError(f"--budget {text} is outside the range of any training run. Write it like 1e21flops.")
     return budget.amount
 
 

@@ -2,23 +2,71 @@
 
 import importlib
 import pkgutil
+import signal
 import sys
+import traceback
+from contextlib import suppress
+from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from autotune.cli import commands
+from autotune.cli import commands, tune
+from autotune.cli.options import read_defaults
 from autotune.cli.output import print_json
-from autotune.core.errors import AutotuneError
+from autotune.core.errors import AutotuneError, InputError
+from autotune.core.signals import Terminated, interrupt_on_sigterm
+
+
+def build_app() -> App:
+    app = App(
+        name="autotune",
+        default_parameter=Parameter(negative=(), show_default=False),
+        result_action="return_value",
+        suppress_keyboard_interrupt=False,
+        version=_version,
+    )
+    app.default(tune.command)
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.command(importlib.import_module(f"{commands.__name__}.{module.name}").command, name=module.name)
+    return app
 
 
 def main() -> None:
-    app = App(name="autotune", default_parameter=Parameter(negative=()), result_action="return_value")
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.command(importlib.import_module(f"{commands.__name__}.{module.name}").command, name=module.name)
+    interrupt_on_sigterm()
     try:
-        app(sys.argv[1:], exit_on_error=False, print_error=False)
-    except (AutotuneError, CycloptsError) as error:
-        print(f"autotune: {error}", file=sys.stderr)
-        if "--json" in sys.argv:
-            print_json({"status": "failed", "error": str(error)})
-        sys.exit(getattr(error, "exit_status", 2))
+        build_app()(sys.argv[1:], exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        _exit(InputError(f"{error} `autotune --help` lists the commands and options."), InputError.exit_status)
+    except AutotuneError as error:
+        _exit(error, error.exit_status)
+    except KeyboardInterrupt as error:
+        _exit(error, 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT))
+    except OSError as error:
+        _exit(error, 1)
+    except Exception as error:
+        traceback.print_exc()
+        _exit(error, 1)
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("autotune-recipes")
+
+
+def _wants_json() -> bool:
+    with suppress(InputError):
+        return "--json" in sys.argv or bool(read_defaults().get("json"))
+    return False
+
+
+def _exit(error: BaseException, status: int) -> NoReturn:
+    result, interrupted = getattr(error, "result", None), isinstance(error, KeyboardInterrupt)
+    message = "Interrupted." if interrupted else str(error)
+    print(f"autotune: {message}", file=sys.stderr)
+    if result:
+        print(f"autotune: What the run left is in {result.folder}", file=sys.stderr)
+    if _wants_json():
+        bare = {"status": "interrupted"} if interrupted else {"status": "failed", "error": message}
+        print_json(result.to_dict() if result else bare)
+    sys.exit(status)

@@ -94,7 +94,11 @@ def _cpu_has_bf16() -> bool:
 
 
 def _visible_gpus() -> list[Gpu]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    query = [
+        "nvidia-smi",
+        "--query-gpu=index,uuid,name,memory.total,compute_cap",
+        "--format=csv,noheader,nounits",
+    ]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):

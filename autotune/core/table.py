@@ -73,9 +73,7 @@ class Table:
         index, unit = self._find(name)
         wanted = _comparable(value, ".", 1.0)
         cells = [row[index] for row in self.rows]
-        kept = [
-            i for i, cell in enumerate(cells) if _comparable(cell, self.decimal_marks[index], unit) == wanted
-        ]
+        kept = [i for i, cell in enumerate(cells) if _comparable(cell, self.decimal_marks[index], unit) == wanted]
         if not kept:
             seen = list(dict.fromkeys(cells))
             raise InputError(
@@ -85,9 +83,7 @@ class Table:
         return self.take(kept)
 
     def error(self, position: int, name: str, problem: str) -> InputError:
-        return InputError(
-            f"{self.path}, line {self.lines[position]}, column {self.header(name)!r}: {problem}"
-        )
+        return InputError(f"{self.path}, line {self.lines[position]}, column {self.header(name)!r}: {problem}")
 
     def _find(self, name: str) -> tuple[int, float]:
         found = sorted(

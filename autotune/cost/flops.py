@@ -1,25 +1,48 @@
-"""Matrix operations, counted exactly from a recipe."""
+"""Matrix operations, counted exactly."""
 
+from typing import NamedTuple
+
+from autotune.core.layout import Layout
 from autotune.data.tokens import TokenStore
+from autotune.nn.architecture import Architecture
 from autotune.recipe.job import Job, Scoring
 from autotune.recipe.model import Recipe
+from autotune.techniques.stack import Stack
 
 
-def step_flops(recipe: Recipe) -> float:
-    """Forward, backward and optimizer, over all ranks."""
-    architecture = recipe.architecture
-    return 3.0 * architecture.forward_flops * recipe.batch_tokens + recipe.stack.step_flops(architecture, recipe.layout)
+class Workload(NamedTuple):
+    """The part of a recipe that decides what a step costs."""
+
+    architecture: Architecture
+    stack: Stack
+    layout: Layout
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Workload":
+        return cls(recipe.architecture, recipe.stack, recipe.layout)
+
+    @property
+    def batch_tokens(self) -> int:
+        return self.layout.sequences * self.architecture.seq_len
+
+    @property
+    def optimizer_flops(self) -> float:
+        return self.stack.step_flops(self.architecture, self.layout)
+
+    @property
+    def step_flops(self) -> float:
+        """Forward, backward and optimizer, over all ranks."""
+        return 3.0 * self.architecture.forward_flops * self.batch_tokens + self.optimizer_flops
 
 
-def scored_tokens(recipe: Recipe, store: TokenStore, scorings: dict[str, Scoring]) -> int:
-    texts = (store.held_out(each.split, each.most_tokens) for each in scorings.values())
-    return sum(text.padded_tokens(recipe.seq_len) for text in texts)
+def scored_tokens(seq_len: int, store: TokenStore, scorings: dict[str, Scoring]) -> int:
+    return sum(each.text(store).padded_tokens(seq_len) for each in scorings.values())
 
 
-def scoring_flops(recipe: Recipe, store: TokenStore, scorings: dict[str, Scoring]) -> float:
-    return float(recipe.architecture.forward_flops * scored_tokens(recipe, store, scorings))
+def scoring_flops(job: Job, store: TokenStore) -> float:
+    return float(job.recipe.architecture.forward_flops * scored_tokens(job.recipe.seq_len, store, job.scorings))
 
 
 def job_flops(job: Job, store: TokenStore) -> float:
     """The most a job can use."""
-    return job.recipe.steps * step_flops(job.recipe) + scoring_flops(job.recipe, store, job.scorings)
+    return job.recipe.steps * Workload.of(job.recipe).step_flops + scoring_flops(job, store)

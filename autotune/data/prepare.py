@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import random
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,10 +14,17 @@ from numpy.typing import NDArray
 from autotune.data.cache import cache_folder
 from autotune.data.sources import Corpus
 from autotune.data.splits import Block, require_splittable, split_blocks
-from autotune.data.tokens import HeldOut, TokenStore
-from autotune.data.vocabulary import BYTES, Vocabulary, bpe_size, byte_vocabulary, learn_vocabulary, load_vocabulary
+from autotune.data.tokens import TokenStore
+from autotune.data.vocabulary import (
+    BYTES,
+    Vocabulary,
+    bpe_size,
+    byte_vocabulary,
+    learn_vocabulary,
+    load_vocabulary,
+)
 
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 _BLOCKS_AT_ONCE = 256
 _SAMPLE_BYTES_PER_ENTRY = 1000
 
@@ -66,20 +72,21 @@ def _write(corpus: Corpus, vocabulary: Vocabulary, folder: Path, on_progress: Ca
                 held[block.split].append((block.text, ids))
             done += len(block.text)
             on_progress(done / corpus.size)
+    for split, blocks in held.items():
+        np.concatenate([ids for _, ids in blocks]).astype(dtype).tofile(folder / f"{split}.bin")
     meta = {
         "dtype": dtype.name,
         "vocab_size": vocab_size,
         "end_id": vocabulary.end_id,
         "lossless": all(vocabulary.decode(ids.tolist()).encode() == text for text, ids in held["validation"][:32]),
-        "tokens": {"train": (folder / "train.bin").stat().st_size // dtype.itemsize},
-        "blocks": {},
+        "tokens": {split: (folder / f"{split}.bin").stat().st_size // dtype.itemsize for split in ("train", *held)},
+        "held_out": {
+            split: {
+                "bytes": sum(len(text) for text, _ in blocks),
+                "block_tokens": [len(ids) for _, ids in blocks],
+            }
+            for split, blocks in held.items()
+        },
     }
-    for split, blocks in held.items():
-        # Shuffled once and for all, so that any leading part is a fair sample.
-        random.Random(0).shuffle(blocks)
-        text = HeldOut.join([(len(text), ids) for text, ids in blocks], vocabulary.end_id)
-        text.tokens.astype(dtype).tofile(folder / f"{split}.bin")
-        meta["tokens"][split] = len(text.tokens)  # type: ignore[index]
-        meta["blocks"][split] = [(len(ids) + 1, len(text)) for text, ids in blocks]  # type: ignore[index]
     vocabulary.save(folder)
     (folder / "meta.json").write_text(json.dumps(meta))  # last: its presence marks the folder as whole

@@ -18,31 +18,42 @@ Pair = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Pieces of text, each led by an end token so that its first byte is predicted too."""
+    """Text to score, in which every token is a target exactly once."""
 
-    tokens: NDArray[np.integer]
-    starts: NDArray[np.int64]
-    size: int
+    inputs: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    size: float
     """In bytes."""
 
     @classmethod
-    def join(cls, pieces: Sequence[tuple[int, NDArray[np.integer]]], end_id: int) -> "HeldOut":
-        """From each piece's size in bytes and its tokens."""
-        led = [np.concatenate([np.array([end_id], np.uint32), ids]) for _, ids in pieces]
-        starts = np.cumsum([0, *map(len, led[:-1])])
-        return cls(np.concatenate(led), starts, sum(size for size, _ in pieces))
+    def join(cls, pieces: Sequence[NDArray[np.integer]], size: int, end_id: int) -> "HeldOut":
+        """An end token leads each piece, so that its first token is predicted too, and is not scored."""
+        tokens = np.concatenate([part for ids in pieces for part in ([end_id], ids)]).astype(np.int64)
+        targets = tokens[1:].copy()
+        targets[np.cumsum([len(ids) + 1 for ids in pieces[:-1]], dtype=np.int64) - 1] = IGNORED
+        return cls(tokens[:-1], targets, size)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def sample(self, most_tokens: int, span: int) -> "HeldOut":
+        """Evenly spaced spans, at least one, whose score estimates the whole text's."""
+        available = len(self) // span
+        if most_tokens >= len(self) or available <= 1:
+            return self
+        count = max(1, most_tokens // span)
+        chosen = ((np.arange(count) + 0.5) * available / count).astype(np.int64)
+        positions = (chosen[:, None] * span + np.arange(span)).ravel()
+        share = (self.targets[positions] != IGNORED).sum() / (self.targets != IGNORED).sum()
+        return HeldOut(self.inputs[positions], self.targets[positions], float(share * self.size))
 
     def padded_tokens(self, seq_len: int) -> int:
         """How many positions scoring runs through the model."""
-        return math.ceil((len(self.tokens) - 1) / seq_len) * seq_len
+        return math.ceil(len(self) / seq_len) * seq_len
 
     def windows(self, seq_len: int) -> Pair:
-        """Inputs and targets in which every token of the text is a target exactly once."""
-        count = len(self.tokens) - 1
-        inputs = np.zeros(self.padded_tokens(seq_len), np.int64)
-        targets = np.full(len(inputs), IGNORED, np.int64)
-        inputs[:count], targets[:count] = self.tokens[:-1], self.tokens[1:]
-        targets[self.starts[1:] - 1] = IGNORED
+        padding = (0, self.padded_tokens(seq_len) - len(self))
+        inputs, targets = np.pad(self.inputs, padding), np.pad(self.targets, padding, constant_values=IGNORED)
         return inputs.reshape(-1, seq_len), targets.reshape(-1, seq_len)
 
 
@@ -71,12 +82,13 @@ class TokenStore:
     def train(self) -> NDArray[np.integer]:
         return self._map("train")
 
-    def held_out(self, split: str, most_tokens: int | None = None) -> HeldOut:
-        """A split; or as many of its leading blocks as fit in `most_tokens`, and at least one."""
-        lengths, sizes = np.array(self._meta["blocks"][split]).T
-        ends = np.cumsum(lengths)
-        count = len(ends) if most_tokens is None else max(1, int(np.searchsorted(ends, most_tokens, "right")))
-        return HeldOut(self._map(split)[: ends[count - 1]], (ends - lengths)[:count], int(sizes[:count].sum()))
+    @cached_property
+    def held_out(self) -> dict[str, HeldOut]:
+        texts = {}
+        for split, about in self._meta["held_out"].items():
+            pieces = np.split(self._map(split), np.cumsum(about["block_tokens"][:-1], dtype=np.int64))
+            texts[split] = HeldOut.join(pieces, about["bytes"], self._meta["end_id"])
+        return texts
 
     def batches(self, seq_len: int, rows: int, seed: int, rank: int = 0, ranks: int = 1) -> Iterator[Pair]:
         """This rank's rows of an endless stream that depends on the seed and sequence length alone.
@@ -90,19 +102,27 @@ class TokenStore:
             starts = []
             for draw in range(first, first + rows):
                 epoch, index = divmod(draw, count)
-                jump, origin, shift = _epoch_order(seed, epoch, count, slack)
-                starts.append((origin + index * jump) % count * seq_len + shift)
+                shift, *keys = _epoch_keys(seed, epoch)
+                starts.append(_shuffled(index, count, keys) * seq_len + shift % slack)
             tokens = self.train[np.array(starts)[:, None] + np.arange(seq_len + 1)].astype(np.int64)
             yield tokens[:, :-1], tokens[:, 1:]
             first += rows * ranks
 
 
 @lru_cache(maxsize=8)
-def _epoch_order(seed: int, epoch: int, count: int, slack: int) -> tuple[int, int, int]:
-    """A jump that visits all windows, where to begin, and how far this epoch's windows are shifted."""
-    random = np.random.default_rng([seed, epoch])
-    # Near the golden ratio, any few successive windows lie far apart, so a batch mixes documents.
-    jump = max(1, round(count * (math.sqrt(5) - 1) / 2) + int(random.integers(1 + count // 1000)))
-    while math.gcd(jump, count) != 1:
-        jump += 1
-    return jump, int(random.integers(count)), int(random.integers(slack))
+def _epoch_keys(seed: int, epoch: int) -> tuple[int, ...]:
+    return tuple(np.random.default_rng([seed, epoch]).integers(2**62, size=5).tolist())
+
+
+def _shuffled(index: int, count: int, keys: list[int]) -> int:
+    """Where a keyed permutation of range(count) sends an index.
+
+    Each round is one-to-one on numbers of so many bits; a result past the end is sent through again.
+    """
+    bits = count.bit_length()
+    while True:
+        for key in keys:
+            index = (index * (key | 1) + (key >> 20)) % (1 << bits)
+            index ^= index >> (bits + 1) // 2
+        if index < count:
+            return index

@@ -58,6 +58,15 @@ def bpe_size(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def check_tokenizer(name: str) -> str:
+    """The name as a recipe keeps it, with a path made absolute. Raises InputError if it cannot be used."""
+    if name == BYTES or bpe_size(name):
+        return name
+    load_vocabulary(name)
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
+
+
 def _byte_level(model: models.BPE) -> Tokenizer:
     tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -73,7 +82,7 @@ def byte_vocabulary() -> Vocabulary:
     spelling = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
     tokenizer = _byte_level(models.BPE({character: byte for byte, character in enumerate(spelling)}, []))
     tokenizer.add_special_tokens([END_TOKEN])
-    return Vocabulary(tokenizer, tokenizer.token_to_id(END_TOKEN), is_bytes=True)
+    return Vocabulary(tokenizer, tokenizer.get_vocab()[END_TOKEN], is_bytes=True)
 
 
 def learn_vocabulary(sample: Sequence[bytes], size: int) -> Vocabulary:
@@ -86,7 +95,7 @@ def learn_vocabulary(sample: Sequence[bytes], size: int) -> Vocabulary:
         show_progress=False,
     )
     tokenizer.train_from_iterator([text.decode() for text in sample], trainer)
-    return Vocabulary(tokenizer, tokenizer.token_to_id(END_TOKEN))
+    return Vocabulary(tokenizer, tokenizer.get_vocab()[END_TOKEN])
 
 
 def load_vocabulary(name: str) -> Vocabulary:
@@ -108,4 +117,4 @@ def load_vocabulary(name: str) -> Vocabulary:
     ends = [token for token in (declared, *_USUAL_END_TOKENS) if token and tokenizer.token_to_id(token) is not None]
     if not ends:
         tokenizer.add_special_tokens([END_TOKEN])
-    return Vocabulary(tokenizer, tokenizer.token_to_id(ends[0] if ends else END_TOKEN))
+    return Vocabulary(tokenizer, tokenizer.get_vocab()[ends[0] if ends else END_TOKEN])

@@ -38,8 +38,7 @@ class Attention(nn.Module):
         self.fused = architecture.fused_attention
         self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias) for _ in range(4))
         self.query_norm, self.key_norm = (
-            nn.RMSNorm(width // self.heads, eps=_NORM_EPS) if architecture.qk_norm else nn.Identity()
-            for _ in range(2)
+            nn.RMSNorm(width // self.heads, eps=_NORM_EPS) if architecture.qk_norm else nn.Identity() for _ in range(2)
         )
 
     def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
@@ -168,4 +167,6 @@ class Decoder(nn.Module):
         for block in self.blocks:
             x = block(x, turns)
         output: Tensor = self.head(self.norm(x), targets)
-        return output / (targets >= 0).sum() if targets is not None and reduction == "mean" else output
+        if targets is not None and reduction == "mean":
+            output = output / (targets >= 0).sum()
+        return output

@@ -55,7 +55,7 @@ class Head(nn.Linear):
             return super().forward(input)
         hidden, targets = input.flatten(0, -2), targets.flatten()
         if torch.is_grad_enabled():
-            loss: Tensor = _SummedLoss.apply(hidden, self.weight, targets)
+            loss: Tensor = _SummedLoss.apply(hidden, self.weight, targets)  # type: ignore[no-untyped-call]
             return loss
         losses = [
             functional.cross_entropy(functional.linear(rows, self.weight).float(), wanted, reduction="sum")

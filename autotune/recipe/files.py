@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from autotune.core.errors import InputError
 from autotune.core.files import explain, read_yaml_mapping, write_atomically
@@ -19,8 +19,11 @@ _COMMENTS = {
     "layout": "Changes speed and memory only. dp x micro_batch x grad_accum x seq_len = batch_tokens.",
     "forecast": "Validation bits per byte, with a 90% interval, predicted before training.",
 }
-_PARTS = {"data": Data, "model": Shape, "layout": Layout, "forecast": Forecast}
-_KEYS = [*Recipe.model_fields, *(f"{name}.{key}" for name, part in _PARTS.items() for key in part.model_fields)]
+_PARTS: dict[str, type[BaseModel]] = {"data": Data, "model": Shape, "layout": Layout, "forecast": Forecast}
+_KEYS = [
+    *Recipe.model_fields,
+    *(f"{name}.{key}" for name, part in _PARTS.items() for key in part.model_fields),
+]
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:

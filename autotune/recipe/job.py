@@ -4,17 +4,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from autotune.data.tokens import HeldOut, TokenStore
 from autotune.recipe.model import Recipe
 
-Status = Literal["finished", "diverged", "out_of_memory", "crashed"]
+Status = Literal["finished", "diverged", "out_of_memory", "out_of_time", "crashed"]
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """A held-out split to score after training, or a leading part of it."""
+    """A held-out split to score after training, or an even sample of it."""
 
     split: str
     most_tokens: int | None = None
+    span: int = 1
+    """The length of the sample's pieces: a multiple of every sequence length that will score it."""
+
+    def text(self, store: TokenStore) -> HeldOut:
+        whole = store.held_out[self.split]
+        return whole if self.most_tokens is None else whole.sample(self.most_tokens, self.span)
 
 
 @dataclass(frozen=True)
@@ -44,3 +51,8 @@ class Outcome:
     scoring_flops: float = 0.0
     scoring_seconds: float = 0.0
     saving_seconds: float = 0.0
+
+    def record(self) -> dict[str, object]:
+        """What the journal keeps."""
+        kept = ("status", "error", "steps", "seconds", "step_seconds", "scores")
+        return {name: getattr(self, name) for name in kept}

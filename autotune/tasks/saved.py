@@ -26,7 +26,9 @@ class LanguageModel(Decoder):
         self.tokenizer = vocabulary.tokenizer
 
     @torch.no_grad()
-    def generate(self, prompt: str = "", max_tokens: int = 100, temperature: float = 0.8, seed: int | None = None) -> str:
+    def generate(
+        self, prompt: str = "", max_tokens: int = 100, temperature: float = 0.8, seed: int | None = None
+    ) -> str:
         """The prompt and its continuation. A temperature of zero always takes the likeliest token."""
         device, size, end_id = self.head.weight.device, self.vocabulary.size, self.vocabulary.end_id
         generator = None if seed is None else torch.Generator(device).manual_seed(seed)

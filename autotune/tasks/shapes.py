@@ -25,7 +25,15 @@ class Shape(BaseModel):
         return (12 * self.layers * self.width + self.vocab_size) * self.width
 
 
-_WIDTHS = (16, 32, 48, *range(64, 256, 32), *range(256, 1024, 64), *range(1024, 4096, 128), *range(4096, 16385, 512))
+_WIDTHS = (
+    16,
+    32,
+    48,
+    *range(64, 256, 32),
+    *range(256, 1024, 64),
+    *range(1024, 4096, 128),
+    *range(4096, 16385, 512),
+)
 
 
 def _head_size(width: int) -> int:

@@ -39,5 +39,7 @@ def describe(entry: type[Technique]) -> dict[str, Any]:
         "searched_by_default": entry.searched,
         "summary": inspect.getdoc(entry),
         "set": list(entry.settings) if entry.always else [selector],
-        "parameters": {f"{entry.name}.{field.name}": {"default": field.default, **field.metadata} for field in fields(entry)},
+        "parameters": {
+            f"{entry.name}.{field.name}": {"default": field.default, **field.metadata} for field in fields(entry)
+        },
     }

@@ -58,7 +58,7 @@ class LayerNorm(BlockChange):
 class QkNorm(BlockChange):
     """Normalise queries and keys, which bounds attention logits and allows higher rates."""
 
-    name, in_formula, effect, spread, passes = "qk_norm", True, -0.01, 0.01, 2.0
+    name, in_formula, effect, spread, passes = "qk_norm", True, -0.005, 0.006, 2.0
     changes: ClassVar = {"qk_norm": True}
 
 
@@ -79,7 +79,7 @@ class SquaredRelu(BlockChange):
 class Gelu(BlockChange):
     """GELU as the MLP's activation."""
 
-    name, slot, effect = "gelu", "mlp", 0.008
+    name, slot, effect = "gelu", "mlp", 0.004
     changes: ClassVar = {"mlp": "gelu"}
 
 
@@ -100,14 +100,14 @@ class Rotary(BlockChange):
 class LearnedPositions(BlockChange):
     """Add a learnt vector for each position."""
 
-    name, slot, effect, spread = "learned", "positions", 0.04, 0.02
+    name, slot, effect, spread = "learned", "positions", 0.03, 0.01
     changes: ClassVar = {"positions": "learned"}
 
 
 class TiedEmbeddings(BlockChange):
     """Share one matrix between the input embedding and the output layer."""
 
-    name, effect, spread = "tied_embeddings", 0.01, 0.01
+    name, effect, spread = "tied_embeddings", 0.02, 0.01
     changes: ClassVar = {"tied": True}
 
 

@@ -32,7 +32,7 @@ class AdamW(Optimizer):
     eps: float = parameter(1e-8, 1e-16, 1.0)
 
     def formula_lr(self, params: float, tokens: float, batch_tokens: float) -> float:
-        return float(4e-3 * (params / 1e6) ** -0.25)
+        return float(0.012 * (params / 2e5) ** -0.35)
 
     def build(self, roles: Roles, lr: float, weight_decay: float, stack: Stack) -> torch.optim.Optimizer:
         import torch
@@ -50,7 +50,7 @@ class Muon(Optimizer):
     eps: float = parameter(1e-8, 1e-16, 1.0)
 
     def formula_lr(self, params: float, tokens: float, batch_tokens: float) -> float:
-        return 0.02
+        return float(0.05 * (max(tokens / batch_tokens, 100) / 300) ** -0.25)
 
     def step_flops(self, architecture: Architecture, layout: Layout) -> float:
         each = [orthogonalise_flops(*shape) for shape in architecture.block_matrices]

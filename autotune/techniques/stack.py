@@ -14,7 +14,16 @@ from autotune.techniques.catalogue import CATALOGUE, PARAMETERS, SETTING_NAMES, 
 
 Value = bool | int | float | str
 
-_TRUTH = {"true": True, "on": True, "yes": True, "1": True, "false": False, "off": False, "no": False, "0": False}
+_TRUTH = {
+    "true": True,
+    "on": True,
+    "yes": True,
+    "1": True,
+    "false": False,
+    "off": False,
+    "no": False,
+    "0": False,
+}
 
 
 def read_setting(name: str, given: object) -> Value:

@@ -36,11 +36,11 @@ def process_group(kind: str, rank: int = 0, ranks: int = 1, meeting_file: Path |
         torch.cuda.set_device(device)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
     os.environ.setdefault("LOCAL_RANK", "0")
-    store: distributed.Store | None = None
+    store = None
     if ranks == 1:
-        store = distributed.HashStore()
+        store = distributed.HashStore()  # type: ignore[attr-defined]
     elif meeting_file:
-        store = distributed.FileStore(str(meeting_file), ranks)
+        store = distributed.FileStore(str(meeting_file), ranks)  # type: ignore[attr-defined,assignment]
     distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
     try:
         deepspeed_private.avoid_compiler()

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import distributed
 
-from autotune.cost.flops import scored_tokens, scoring_flops, step_flops
+from autotune.cost.flops import Workload, scored_tokens, scoring_flops
 from autotune.data.tokens import IGNORED, HeldOut, TokenStore
 from autotune.nn.scoring import total_bits
 from autotune.recipe.job import Job, Outcome
@@ -38,7 +38,7 @@ def run_job(job: Job, started: float | None = None) -> Outcome:
             "diverged" if watch.divergence else "finished",
             error=watch.divergence,
             steps=watch.steps,
-            flops=watch.steps * step_flops(recipe),
+            flops=watch.steps * Workload.of(recipe).step_flops,
             step_seconds=watch.step_seconds,
             first_losses=tuple(watch.first_losses),
         )
@@ -59,7 +59,7 @@ def _pace(job: Job, store: TokenStore, started: float) -> Pace:
     if job.seconds is None:
         return Pace(recipe.steps)
     saving = 4 * recipe.model.params / _SLOW_DISK_BYTES_PER_SECOND if job.save_to else 0.0
-    scoring_steps = scored_tokens(recipe, store, job.scorings) / recipe.batch_tokens
+    scoring_steps = scored_tokens(recipe.seq_len, store, job.scorings) / recipe.batch_tokens
     return Pace(recipe.steps, started + job.seconds - saving, scoring_steps)
 
 
@@ -72,11 +72,8 @@ def _finish(job: Job, store: TokenStore, engine: Engine, trained: Outcome) -> Ou
             save_model(weights, job.recipe.architecture, job.tokens, job.save_to)
     saved = time.monotonic()
     engine.eval()
-    scores = {
-        name: _bits_per_byte(engine, job.recipe, store.held_out(scoring.split, scoring.most_tokens))
-        for name, scoring in job.scorings.items()
-    }
-    flops = scoring_flops(job.recipe, store, job.scorings)
+    scores = {name: _bits_per_byte(engine, job.recipe, scoring.text(store)) for name, scoring in job.scorings.items()}
+    flops = scoring_flops(job, store)
     if not all(map(math.isfinite, scores.values())):
         trained, scores = replace(trained, status="diverged", error="the held-out loss is not finite"), {}
     return replace(

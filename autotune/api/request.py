@@ -1,0 +1,83 @@
+"""What the user asked for, checked before anything is spent or written."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from itertools import count
+from pathlib import Path
+
+from autotune.core.budget import Budget, parse_allowance, parse_budget
+from autotune.core.devices import Devices
+from autotune.core.errors import InputError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike] | None
+BudgetLike = str | timedelta | Budget
+Assignments = Mapping[str, object] | Sequence[str] | str
+
+# Ray and DeepSpeed take much of this to start and stop.
+LEAST_SECONDS = 20.0
+_LEAST_FLOPS = 1e9
+
+
+@dataclass(frozen=True)
+class Allowances:
+    """The budget as given, and in the unit that is metered: seconds or FLOPs."""
+
+    given: Budget
+    main: Budget
+    search: float | None
+
+    @classmethod
+    def read(cls, budget: BudgetLike, search_budget: BudgetLike | None, devices: Devices) -> "Allowances":
+        given, gpus = parse_budget(budget), len(devices.gpus)
+        search = None if search_budget is None else parse_allowance(search_budget, given).on(gpus).amount
+        main = given.on(gpus)
+        least = Budget(LEAST_SECONDS if main.is_time else _LEAST_FLOPS, main.unit)
+        if main.amount < least.amount:
+            raise InputError(f"A budget of {main.describe()} is too small to start. Give at least {least}.")
+        return cls(given, main, search)
+
+    @property
+    def total(self) -> Budget:
+        return Budget(self.main.amount + (self.search or 0.0), self.main.unit)
+
+    def in_given_unit(self, amount: float) -> float:
+        return amount if self.given.unit == self.main.unit else amount * self.given.amount / self.main.amount
+
+
+def read_sources(data: Paths) -> tuple[str, ...]:
+    given = [] if data is None else [data] if isinstance(data, str | os.PathLike) else list(data)
+    if any(not str(each).strip() for each in given):
+        raise InputError("--data is empty. Give a file or folder, or leave it out to use the demo corpus.")
+    return tuple(os.path.abspath(Path(each).expanduser()) for each in given)  # noqa: PTH100 (keeps links)
+
+
+def read_seed(seed: object) -> int:
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise InputError(f"--seed {seed!r} is not a whole number from 0 to {2**32 - 1}. Give one.")
+    return seed
+
+
+def check_folder(out: PathLike | None) -> Path | None:
+    folder = None if out is None else Path(out).expanduser().absolute()
+    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"--out {out} already exists, and a run never overwrites anything. Name a new folder.")
+    return folder
+
+
+def make_folder(folder: Path | None) -> Path:
+    """Creating `logs` claims the folder, so two runs that start together cannot share one."""
+    stamp = datetime.now().strftime("%Y%m%d-%H%M%S")
+    for attempt in count(1):
+        path = folder or Path("runs", stamp + (f"-{attempt}" if attempt > 1 else "")).absolute()
+        try:
+            (path / "logs").mkdir(parents=True)
+            break
+        except OSError as error:
+            if folder or not (path / "logs").exists():
+                raise InputError(
+                    f"Cannot create the run folder {path}: {error.strerror}. Choose another --out."
+                ) from None
+    return path

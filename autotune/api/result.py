@@ -1,0 +1,58 @@
+"""How a run ended."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from autotune.core.budget import Unit
+from autotune.recipe.model import Forecast, Recipe
+
+
+@dataclass(frozen=True)
+class Spending:
+    unit: Unit
+    total: float
+    spent: float
+    search: float
+    phases: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Literal["finished", "searched", "interrupted", "failed"]
+    folder: Path
+    budget: Spending
+    recipe: Recipe | None = None
+    trials: int = 0
+    """Those that finished."""
+    failed_trials: int = 0
+    metric: str = "bits_per_byte"
+    validation: float | None = None
+    test: float | None = None
+    tokens: int | None = None
+    """How many the final run trained on."""
+    flops: float = 0.0
+    notes: tuple[str, ...] = field(default=())
+    error: str | None = None
+
+    @property
+    def forecast(self) -> Forecast | None:
+        return self.recipe.forecast if self.recipe else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints and result.json holds."""
+        return {
+            "status": self.status,
+            **({"error": self.error} if self.error else {}),
+            "budget": vars(self.budget),
+            "trials": self.trials,
+            "failed_trials": self.failed_trials,
+            "metric": self.metric,
+            "forecast": self.forecast.model_dump() if self.forecast else dict.fromkeys(Forecast.model_fields),
+            "validation": self.validation,
+            "test": self.test,
+            "tokens": self.tokens,
+            "flops": self.flops,
+            "folder": str(self.folder),
+            "notes": list(self.notes),
+        }

@@ -1,0 +1,118 @@
+"""The stages that `tune` and `train` share: measure, commit to a recipe, run it."""
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING
+
+from autotune.api.display import describe_forecast
+from autotune.api.run import Run
+from autotune.api.summary import describe_model
+from autotune.core.budget import Budget, describe_amount
+from autotune.core.errors import InputError, RunError
+from autotune.core.units import format_count
+from autotune.cost.flops import Workload, job_flops, scoring_flops
+from autotune.data.tokens import TokenStore
+from autotune.recipe.job import Job, Scoring
+from autotune.recipe.model import Recipe
+from autotune.search.measure import Gauge
+from autotune.search.planner import Planner
+from autotune.search.problem import Settings
+from autotune.search.system import System
+from autotune.space.formula import MOST_EPOCHS
+from autotune.tasks.shapes import Shape
+
+if TYPE_CHECKING:
+    from autotune.cluster.pool import Pool
+
+FINAL_SCORINGS = {"validation": Scoring("validation"), "test": Scoring("test")}
+_MEASURING_SHARE = 0.02
+_LONGEST_MEASURING = 600.0
+
+
+class Sizer:
+    """Fits the final run to its allowance by timing real steps of it."""
+
+    def __init__(self, run: Run, pool: "Pool", planner: Planner) -> None:
+        self._run, self._planner = run, planner
+        self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool))
+        self._measured: Shape | None = None
+
+    def _recipe(self, shape: Shape, settings: Settings, allowance: float, system: System) -> Recipe | None:
+        planner = self._planner
+        tokens = planner.tokens_for(shape, settings, system, allowance, planner.held_out_tokens)
+        return planner.recipe(shape, tokens, settings, system) if tokens else None
+
+    def measure(self, allowance: float) -> None:
+        """Choose the system on the formula's recipe, and say if the data cannot use the whole allowance."""
+        run, planner = self._run, self._planner
+        run.ledger.enter("measuring")
+        shape = self._measured = planner.final_shape(allowance)
+        # One batch for every candidate, whatever their speeds turn out to be.
+        tokens = planner.tokens_for(shape, {}, planner.system, allowance, planner.held_out_tokens)
+        spend = _MEASURING_SHARE * min(allowance, planner.useful_cost())
+        self._gauge.choose_system(
+            partial(planner.recipe, shape, tokens, {}), min(spend, _LONGEST_MEASURING) if run.timed else spend
+        )
+        if (useful := planner.useful_cost()) < 0.9 * allowance:
+            run.note(
+                f"The data can use only about {describe_amount(useful, run.ledger.total.unit)} of training: beyond "
+                f"{MOST_EPOCHS} passes over its {format_count(planner.store.train_tokens)} tokens a model mostly "
+                "learns them by heart. The run will end early. More data would put the whole budget to use."
+            )
+
+    def confirm(self, shape: Shape, settings: Settings, allowance: float) -> None:
+        """A few steps of what was chosen: they show that it fits, and how fast it really is."""
+        if shape != self._measured or settings:
+            self._run.ledger.enter("measuring")
+            spend = 0.0 if self._run.timed else _MEASURING_SHARE * allowance
+            self._gauge.choose_system(partial(self._recipe, shape, settings, allowance), spend, explore=False)
+
+    def final_recipe(self, shape: Shape, settings: Settings, allowance: float, budget: Budget) -> Recipe:
+        planner = self._planner
+        recipe = self._recipe(shape, settings, allowance, planner.system)
+        if recipe is None:
+            raise RunError("Too little of the budget is left to train and score a model. Raise --budget.")
+        most = max(1, planner.most_tokens // recipe.batch_tokens)
+        if planner.timed:
+            return recipe.replace(budget=str(budget), steps=most)
+        steps = min(most, affordable_steps(recipe, planner.store, allowance))
+        return recipe.replace(budget=str(budget), steps=steps, tokens=steps * recipe.batch_tokens)
+
+
+def affordable_steps(recipe: Recipe, store: TokenStore, flops: float) -> int:
+    scoring = scoring_flops(Job(recipe, store.folder, scorings=FINAL_SCORINGS), store)
+    step = Workload.of(recipe).step_flops
+    if flops < scoring + step:
+        raise InputError(
+            f"{flops:.3g} FLOPs are too few to start: one step and the scoring take {scoring + step:.3g}. Raise --budget."
+        )
+    return math.floor((flops - scoring) / step)
+
+
+def commit(run: Run, recipe: Recipe) -> None:
+    recipe.save(run.folder / "recipe.yaml")
+    run.record(recipe=recipe, status="searched")
+    run.display.forecast = recipe.forecast
+    run.display.say(f"Recipe: {describe_model(recipe)}; {recipe.layout.describe()}.")
+    if recipe.forecast:
+        run.display.say(f"Forecast: {describe_forecast(recipe.forecast)}.")
+
+
+def train_final(run: Run, pool: "Pool", recipe: Recipe, store: TokenStore, allowance: float) -> None:
+    ledger = run.ledger
+    ledger.enter("training")
+    job = Job(recipe, store.folder, scorings=FINAL_SCORINGS, save_to=run.folder / "model", curve_to=run.curve)
+    flops = job_flops(job, store)
+    ledger.reserve("final", flops)
+    outcome = run.run_job(pool, job, allowance)
+    # A time budget's steps are only an upper limit, so they say nothing of what a dead job used.
+    ledger.settle("final", outcome.flops or (0.0 if run.timed else None), **outcome.record())
+    ledger.move("scoring", outcome.scoring_seconds, outcome.scoring_flops)
+    ledger.move("saving", outcome.saving_seconds, 0.0)
+    if outcome.status == "out_of_time" and (run.folder / "model").is_dir():
+        run.note("The model is saved, but time ran out while scoring it. `autotune evaluate` gives its score.")
+    elif outcome.status == "diverged":
+        raise RunError(f"The final run diverged: {outcome.error}. Train its recipe again with a lower lr.")
+    elif outcome.status != "finished":
+        raise RunError(f"The final run failed ({outcome.status.replace('_', ' ')}): {outcome.error}")
+    run.record(status="finished", tokens=outcome.steps * recipe.batch_tokens or None, **outcome.scores)

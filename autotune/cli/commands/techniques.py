@@ -1,0 +1,29 @@
+from autotune.cli import options
+from autotune.cli.output import JsonFlag, print_json
+from autotune.core.errors import unknown
+
+
+def command(name: str | None = None, /, *, json: JsonFlag = False) -> None:
+    """List the catalogue of techniques, or explain one.
+
+    Parameters
+    ----------
+    name
+        The technique to explain.
+    """
+    from autotune.techniques.catalogue import CATALOGUE, describe
+
+    if name is not None and name not in CATALOGUE:
+        raise unknown("technique", name, CATALOGUE)
+    entries = [describe(entry) for entry in CATALOGUE.values() if name in (None, entry.name)]
+    if options.with_defaults({"json": json}).get("json"):
+        print_json(entries)
+        return
+    for entry in entries:
+        print(f"{entry['name']:<21} {entry['family']:<13} {entry['summary']}")
+        if name:
+            print(f"  {'Searched' if entry['searched_by_default'] else 'Not searched'} by default.")
+            for selector in entry["set"]:
+                print(f"  --set {selector if '=' in selector else f'{selector}=NUMBER'}")
+            for key, limits in entry["parameters"].items():
+                print(f"  --set {key}={limits['default']:g}  (from {limits['low']:g} to {limits['high']:g})")

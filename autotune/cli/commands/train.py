@@ -1,0 +1,33 @@
+from autotune.cli import options
+from autotune.cli.output import JsonFlag, print_result
+
+
+def command(
+    recipe: str,
+    /,
+    *,
+    budget: options.Budget = None,
+    data: options.Data = None,
+    gpus: options.Gpus = None,
+    cpus: options.Cpus = None,
+    set: options.Set = None,
+    out: options.Out = None,
+    seed: options.Seed = None,
+    quiet: options.Quiet = None,
+    json: JsonFlag = False,
+) -> None:
+    """Run a recipe. Given another budget, other devices or other data, rescale it first.
+
+    Parameters
+    ----------
+    recipe
+        A recipe.yaml, or a run folder that holds one.
+    """
+    # What a recipe states is more particular than the folder's defaults.
+    given = options.with_defaults(locals(), except_for=("budget", "data", "set", "seed"))
+
+    from autotune.api.train import train
+    from autotune.core.ledger import process_start
+
+    as_json = given.pop("json", False)
+    print_result(train(**given, _started=process_start()), as_json)

@@ -1,0 +1,63 @@
+"""Options that several commands share, and their defaults from autotune.yaml."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from autotune.core.errors import InputError, unknown
+
+DEFAULTS_FILE = Path("autotune.yaml")
+
+Budget = Annotated[str | None, Parameter(help="Time (24h, 1h30m), FLOPs (1e21flops) or GPU-hours (500gpu-h).")]
+Data = Annotated[list[str] | None, Parameter(help="A text file or folder. Repeats.")]
+Gpus = Annotated[int | None, Parameter(help="How many GPUs to use. Default: all there are.")]
+Cpus = Annotated[int | None, Parameter(help="How many CPU cores to use. Default: all there are.")]
+Set = Annotated[list[str] | None, Parameter(help="Pin one setting, as NAME=VALUE. Repeats.")]
+Out = Annotated[str | None, Parameter(help="The run's folder, which must be new. Default: runs/DATE-TIME.")]
+Seed = Annotated[int | None, Parameter(help="The random seed.")]
+Quiet = Annotated[bool | None, Parameter(help="Show no progress.")]
+
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("budget", "search_budget", "task", "tokenizer", "space", "out"), str),
+    **dict.fromkeys(("gpus", "cpus", "seed"), int),
+    **dict.fromkeys(("no_train", "no_search", "quiet", "json"), bool),
+    "data": str | list[str],
+    "set": dict[str, Any] | list[str] | str,
+}
+
+
+def read_defaults() -> dict[str, Any]:
+    if not DEFAULTS_FILE.exists():
+        return {}
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+    from autotune.core.files import read_yaml_mapping
+
+    defaults = {}
+    for key, value in read_yaml_mapping(DEFAULTS_FILE).items():
+        name = key.strip().lstrip("-").lower().replace("-", "_")
+        if name not in _KINDS:
+            raise InputError(f"{DEFAULTS_FILE}: {unknown('option', key, _KINDS)}")
+        if name in defaults:
+            raise InputError(f"{DEFAULTS_FILE}: {key} is given twice. Keep one.")
+        try:
+            if value is not None:
+                defaults[name] = TypeAdapter(
+                    _KINDS[name], config=ConfigDict(coerce_numbers_to_str=True)
+                ).validate_python(value)
+        except ValidationError as error:
+            raise InputError(f"{DEFAULTS_FILE}: {key} is {value!r}. {error.errors()[0]['msg']}.") from None
+    return defaults
+
+
+def with_defaults(given: dict[str, Any], except_for: Collection[str] = ()) -> dict[str, Any]:
+    """The options given, over those in autotune.yaml. Pinned settings merge one by one."""
+    defaults = {name: value for name, value in read_defaults().items() if name in given and name not in except_for}
+    options = defaults | {name: value for name, value in given.items() if value is not None and value is not False}
+    if given.get("set") and defaults.get("set"):
+        from autotune.space.space import read_assignments
+
+        options["set"] = read_assignments(defaults["set"]) | read_assignments(given["set"])
+    return options

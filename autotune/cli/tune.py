@@ -1,0 +1,49 @@
+"""The command with no subcommand."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from autotune.cli import options
+from autotune.cli.output import JsonFlag, print_result
+from autotune.core.errors import InputError
+
+
+def command(
+    *,
+    budget: options.Budget = None,
+    data: options.Data = None,
+    gpus: options.Gpus = None,
+    cpus: options.Cpus = None,
+    search_budget: Annotated[
+        str | None,
+        Parameter(help="An allowance for the search on top of --budget, in its unit or as a percentage."),
+    ] = None,
+    no_train: Annotated[bool | None, Parameter(help="Stop at the recipe.")] = None,
+    no_search: Annotated[bool | None, Parameter(help="Train the formula recipe, with no trials.")] = None,
+    task: Annotated[str | None, Parameter(help="What to train: lm, a causal language model.")] = None,
+    tokenizer: Annotated[
+        str | None, Parameter(help="bytes, bpe-SIZE, a tokenizer.json or a hub name. Default: by budget.")
+    ] = None,
+    space: Annotated[str | None, Parameter(help="A YAML file that pins settings or narrows choices.")] = None,
+    set: options.Set = None,
+    out: options.Out = None,
+    seed: options.Seed = None,
+    quiet: options.Quiet = None,
+    json: JsonFlag = False,
+) -> None:
+    """Train the best model that a budget can buy, and write the recipe that made it.
+
+    Example: autotune --budget 24h --gpus 8 --data corpus/
+
+    With no --data it uses a built-in demo corpus. Defaults come from autotune.yaml in the working folder.
+    """
+    given = options.with_defaults(locals())
+    if "budget" not in given:
+        raise InputError("Say how much to spend, such as --budget 5m. `autotune --help` lists the options.")
+
+    from autotune.api.tune import tune
+    from autotune.core.ledger import process_start
+
+    as_json = given.pop("json", False)
+    print_result(tune(**given, _started=process_start()), as_json)

@@ -1,0 +1,99 @@
+"""A private Ray instance: it contacts nothing, listens on loopback only, and leaves nothing behind."""
+
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from autotune.core.devices import Devices
+from autotune.core.signals import keeping_sigterm_handler
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_OBJECT_STORE_BYTES = 100 * 2**20  # only jobs and outcomes pass through it
+# Ray puts sockets under its temporary folder, and a socket's path may have 107 bytes.
+_LONGEST_TEMP_PATH = 24
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+
+
+@contextmanager
+def ray_session(devices: Devices, logs: Path) -> Iterator[None]:
+    """Inside a session that the caller began, use that one and leave it running."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    # With a token in the environment Ray writes none to the home folder.
+    environment = {"RAY_AUTH_TOKEN": secrets.token_hex(32), **_QUIET}
+    if devices.gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in devices.gpus)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        import ray
+
+        from autotune.cluster import ray_private
+
+        parent = tempfile.gettempdir()
+        temp = Path(tempfile.mkdtemp(prefix="ray", dir=parent if len(parent) <= _LONGEST_TEMP_PATH else "/tmp"))
+        stack.callback(shutil.rmtree, temp, ignore_errors=True)
+        stack.callback(_keep_logs, temp, logs)
+        stack.enter_context(ray_private.loopback_only())
+        stack.callback(_shut_down, set(psutil.Process().children()), temp)
+        with ray_private.no_side_services(), keeping_sigterm_handler():
+            ray.init(
+                address="local",
+                num_cpus=devices.cpus,
+                num_gpus=len(devices.gpus),
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                configure_logging=False,
+                _temp_dir=str(temp),
+            )
+        yield
+
+
+def _shut_down(earlier_children: set[psutil.Process], temp: Path) -> None:
+    import ray
+
+    ours = []
+    for child in set(psutil.Process().children()) - earlier_children:
+        with suppress(psutil.Error):
+            if any(str(temp) in argument for argument in child.cmdline()):
+                ours += [child, *child.children(recursive=True)]
+    try:
+        ray.shutdown()
+    finally:
+        # Ray returns while its workers and agents are still on their way out.
+        for process in ours:
+            with suppress(psutil.Error):
+                process.kill()
+        give_up = time.monotonic() + 3
+        while any(map(_is_alive, ours)) and time.monotonic() < give_up:
+            time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _keep_logs(temp: Path, logs: Path) -> None:
+    (logs / "ray").mkdir(parents=True, exist_ok=True)
+    for log in temp.glob("session_latest/logs/*.*"):
+        if log.is_file() and log.stat().st_size:
+            shutil.copyfile(log, logs / "ray" / log.name)

@@ -1,0 +1,29 @@
+"""The Tune side of a trial. It loads neither torch nor Optuna, so its process starts quickly."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ray import tune
+
+from autotune.cluster.pool import Deadline, Gang
+from autotune.recipe.job import Job
+
+
+class GangTrial(tune.Trainable):
+    @dataclass(frozen=True, repr=False)
+    class Order:
+        gang: Gang
+        job: Job
+        deadline: Deadline | None
+
+    def step(self) -> dict[str, Any]:
+        order = self.config["order"]
+        outcome = order.gang.run(order.job, order.deadline)
+        return {"done": True, "loss": outcome.scores.get("subset", math.nan), "outcome": outcome}
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        return True
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """A trial is a single step, so there is nothing to keep between steps."""

@@ -1,0 +1,63 @@
+"""A warm process that owns one device and runs one rank of job after job."""
+
+import os
+import sys
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import ray
+
+from autotune.core.devices import Devices
+from autotune.core.errors import AutotuneError
+from autotune.recipe.job import Job, Outcome
+
+
+class Worker:
+    def __init__(self, devices: Devices, log: Path) -> None:
+        with log.open("ab") as file:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(file.fileno(), stream.fileno())
+        os.environ.update(device_environment(devices, [str(each) for each in ray.get_gpu_ids()]))
+
+    def warm_up(self) -> dict[str, str]:
+        """Load the libraries. Gives back what this worker was told about its device."""
+        import torch._dynamo  # noqa: F401  (torch would load it inside the first optimizer step)
+
+        import autotune.trainer.run  # noqa: F401
+
+        return {name: os.environ.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK")}
+
+    def run(self, job: Job, rank: int, meeting_file: Path, deadline: float | None) -> Outcome:
+        import torch
+
+        from autotune.trainer.group import process_group
+        from autotune.trainer.run import run_job
+
+        layout = job.recipe.layout
+        started = time.monotonic()
+        if deadline is not None:
+            job = replace(job, seconds=deadline - started)
+        try:
+            with process_group(layout.device, rank, layout.dp, meeting_file):
+                return run_job(job, started)
+        except Exception as error:
+            traceback.print_exc()
+            short_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+            cause = str(error) if isinstance(error, AutotuneError) else traceback.format_exc(limit=-4).strip()
+            return Outcome("out_of_memory" if short_of_memory else "crashed", cause, seconds=time.monotonic() - started)
+
+
+def device_environment(devices: Devices, assigned: list[str]) -> dict[str, str]:
+    """Set before torch loads. `assigned` holds the GPU that Ray gave this worker, if any."""
+    environment = {
+        "DS_ACCELERATOR": devices.kind,
+        "LOCAL_RANK": "0",
+        "OMP_NUM_THREADS": str(devices.threads_per_worker),
+    }
+    ids = [gpu.id for gpu in devices.gpus]
+    if assigned and assigned[0] in ids:
+        # Ray hides the other cards, but NCCL has to see its peers to use the links between them.
+        environment |= {"CUDA_VISIBLE_DEVICES": ",".join(ids), "LOCAL_RANK": str(ids.index(assigned[0]))}
+    return environment

@@ -1,0 +1,68 @@
+"""The choices that speed decides: ranks, ZeRO stage, micro-batch, precision and kernels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from autotune.core.devices import Devices
+from autotune.core.errors import InputError
+from autotune.core.layout import Layout
+from autotune.space.space import Space
+from autotune.techniques.stack import Stack, Value
+
+_MICRO_TOKENS = {"cpu": 4096, "cuda": 65536}
+
+
+@dataclass(frozen=True)
+class System:
+    """Unlike a layout, it holds for a model and batch of any size."""
+
+    ranks: int
+    threads: int
+    zero: int = 0
+    """The lowest stage; a model that does not fit takes a higher one."""
+    micro_tokens: int = _MICRO_TOKENS["cuda"]
+    techniques: Mapping[str, Value] = field(default_factory=dict)
+
+
+def kernel_options(devices: Devices, space: Space) -> dict[str, list[Value]]:
+    """The techniques chosen by speed that these devices can run, each slot's likeliest first."""
+    available = {}
+    for name, options in space.choices(by_speed=True).items():
+        reasons = {option: Stack.of({name: option}).unavailable(devices) for option in options}
+        usable = [option for option, reason in reasons.items() if not reason]
+        if not usable:
+            raise InputError(f"{reasons[options[0]]}. Leave {name} unset.")
+        # A slot lists its plainest entry first and the one that needs most of the hardware last.
+        available[name] = usable[::-1] if isinstance(options[0], str) else usable
+    return available
+
+
+def system_on(ranks: int, devices: Devices, system: System) -> System:
+    """On CPUs, fewer ranks each take more of the cores."""
+    sharers = devices.workers if devices.gpus else ranks
+    return replace(system, ranks=ranks, threads=max(1, devices.cpus // sharers))
+
+
+def first_system(devices: Devices, space: Space) -> System:
+    """The system to measure first. Raises InputError if the pinned settings cannot hold together."""
+    pinned = space.count("layout.dp")
+    if pinned and pinned > devices.workers:
+        raise InputError(
+            f"layout.dp is {pinned}, but {devices.describe()} run at most {devices.workers} rank(s). Lower it."
+        )
+    rows, seq_len = space.count("layout.micro_batch") or 1, space.count("seq_len")
+    batch = space.count("batch_tokens")
+    counts = [pinned] if pinned else range(devices.workers, 0, -1)
+    ranks = next((n for n in counts if not batch or batch % (n * rows * (seq_len or 8)) == 0), None)
+    if ranks is None:
+        multiple = (pinned or 1) * rows * (seq_len or 8)
+        raise InputError(
+            f"batch_tokens {batch} does not divide into whole sequences for every rank. "
+            f"Use a multiple of {multiple}, such as {max(1, round((batch or 0) / multiple)) * multiple}."
+        )
+    kernels = {name: options[0] for name, options in kernel_options(devices, space).items()}
+    zero = space.count("layout.zero") or 0
+    first = {name: options[0] for name, options in space.choices().items()} | space.pins
+    if conflict := Stack.of(first | kernels).conflict(Layout(dp=ranks, zero=zero, micro_batch=1)):
+        raise InputError(f"{conflict}.")
+    return system_on(ranks, devices, System(ranks, 1, zero, _MICRO_TOKENS[devices.kind], kernels))
