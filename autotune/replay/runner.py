@@ -46,9 +46,7 @@ class SweepRunner:
         self._check(sweep.varied)
         offered = sorted((row for rows in self._unsold.values() for row in rows), key=lambda row: row.line)
         numbers = [name for name in sweep.varied if not isinstance(offered[0].settings[name], str)]
-        positive = {
-            name: [v for row in offered if (v := float(row.settings[name]))] or [1.0] for name in numbers
-        }
+        positive = {name: [v for row in offered if (v := float(row.settings[name]))] or [1.0] for name in numbers}
         # Zero has no logarithm. It counts as one step below the smallest value that has.
         self._zeros = {name: min(values) / 4 for name, values in positive.items()}
         options = {
@@ -62,9 +60,7 @@ class SweepRunner:
     def _check(self, varied: Sequence[str]) -> None:
         target = describe(self.target)
         if not self._unsold:
-            raise InputError(
-                f"Every run in the table is at {target}. Add smaller runs for the search to buy."
-            )
+            raise InputError(f"Every run in the table is at {target}. Add smaller runs for the search to buy.")
         if all(row.diverged for row in self._held_out):
             raise InputError(f"No run at {target} finished, so none is best. Choose another --target.")
         if all(row.settings == self._held_out[0].settings for row in self._held_out):

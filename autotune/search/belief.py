@@ -68,9 +68,7 @@ class Belief:
         points, log_losses = points.take(kept), log_losses[kept]
         before = self._evidence.log_likelihood
         evidence = self._weigh(points, log_losses, np.nan_to_num(behind[kept]))
-        self._particles = carry(
-            self._particles, self._surface.log_prior, before, evidence.log_likelihood, self._random
-        )
+        self._particles = carry(self._particles, self._surface.log_prior, before, evidence.log_likelihood, self._random)
         self._adopt(evidence)
         return diverged
 

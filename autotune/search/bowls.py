@@ -43,9 +43,9 @@ class Bowls:
     def __init__(self, coordinates: Coordinates) -> None:
         self._dials = dials = coordinates.dials
         self._top_depth = float(
-            coordinates.place(
-                [coordinates.top_rung], [coordinates.formula_picks], [coordinates.formula_offsets]
-            ).depth[0]
+            coordinates.place([coordinates.top_rung], [coordinates.formula_picks], [coordinates.formula_offsets]).depth[
+                0
+            ]
         )
         self.width = _PER_DIAL * len(dials)
         self._cliffs = {index: self._reserve(1) for index, dial in enumerate(dials) if dial.can_diverge}

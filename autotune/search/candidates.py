@@ -68,9 +68,7 @@ def candidates(
     found = {}
     for (scale, picks, step), centre in zip(drafts, centres, strict=True):
         if (settings := coordinates.realise(scale, picks, centre + step)) is not None:
-            found[scale, *settings.items()] = Candidate(
-                scale, settings, coordinates.problem.cost(scale, settings)
-            )
+            found[scale, *settings.items()] = Candidate(scale, settings, coordinates.problem.cost(scale, settings))
     return list(found.values())
 
 

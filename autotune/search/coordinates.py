@@ -48,9 +48,7 @@ class Points:
         return np.clip(-self.compute / math.log(100), 0.0, None)
 
     def take(self, rows: Ints | Mask | slice) -> "Points":
-        return Points(
-            self.size[rows], self.tokens[rows], self.fresh_tokens[rows], self.offsets[rows], self.picks[rows]
-        )
+        return Points(self.size[rows], self.tokens[rows], self.fresh_tokens[rows], self.offsets[rows], self.picks[rows])
 
     def joined(self, *others: "Points") -> "Points":
         parts = (self, *others)

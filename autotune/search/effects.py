@@ -39,9 +39,7 @@ class Effects:
         self._dial_weights = np.sqrt(curvatures / curvatures.max(initial=1e-9)) / _BOWL_DIAL_REACH
         self._top = coordinates.top_rung
         self._top_compute = float(
-            np.log(
-                self._top.params / coordinates.origin.params * self._top.tokens / coordinates.origin.tokens
-            )
+            np.log(self._top.params / coordinates.origin.params * self._top.tokens / coordinates.origin.tokens)
         )
 
     def _taken(self, points: Points) -> Floats:

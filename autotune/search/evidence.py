@@ -22,9 +22,7 @@ class Evidence:
     for every noise level at once, so each hypothesis has its own at no extra cost.
     """
 
-    def __init__(
-        self, surface: Surface, effects: Effects, points: Points, log_losses: Floats, noise: Floats
-    ) -> None:
+    def __init__(self, surface: Surface, effects: Effects, points: Points, log_losses: Floats, noise: Floats) -> None:
         """`log_losses` is NaN for a run that diverged; `noise` is each run's variance."""
         self._surface, self._effects, self._points = surface, effects, points
         self._sound = ~np.isnan(log_losses)

@@ -131,9 +131,7 @@ class ScalingPolicy:
             choice &= np.array([trial.scale in missing for trial in trials])
         if choice.any():
             index = int(np.where(choice, rates, -1.0).argmax())
-            return trials[index], reasons.for_gain(
-                coordinates, trials[index], best, rivals, worth.shares[index]
-            )
+            return trials[index], reasons.for_gain(coordinates, trials[index], best, rivals, worth.shares[index])
         if missing and (safe & unseen).any():
             index = int(np.where(safe & unseen, worth.gain - price * costs, -np.inf).argmax())
             return trials[index], reasons.for_forecast(trials[index].scale)

@@ -24,9 +24,7 @@ def for_forecast(scale: Scale) -> str:
     return f"A run at {_scale(scale)}, since a forecast needs runs at three scales."
 
 
-def for_gain(
-    coordinates: Coordinates, trial: Candidate, best: Plan, rivals: Sequence[Plan], shares: Floats
-) -> str:
+def for_gain(coordinates: Coordinates, trial: Candidate, best: Plan, rivals: Sequence[Plan], shares: Floats) -> str:
     questions = [f"find the best {dial.name}" for dial in coordinates.dials]
     questions += [_comparison(coordinates, best, rival) for rival in rivals]
     questions.append("narrow the forecast")

@@ -66,9 +66,7 @@ class ScalingSampler(BaseSampler):
     ) -> Any:
         raise ValueError(f"{param_name!r} is neither a dial nor a choice of this problem.")
 
-    def after_trial(
-        self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
-    ) -> None:
+    def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
         """The trial's user attributes, where it has them, say what really ran."""
         proposal, notes = self._running.pop(trial.number), trial.user_attrs
         observation = Observation(

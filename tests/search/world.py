@@ -117,8 +117,7 @@ class World:
             if off["lr"] > 2.2:
                 return math.inf
         rise = sum(
-            dial.curvature * (math.exp(0.4 * off[dial.name]) - 1 - 0.4 * off[dial.name]) / 0.08
-            for dial in self.dials
+            dial.curvature * (math.exp(0.4 * off[dial.name]) - 1 - 0.4 * off[dial.name]) / 0.08 for dial in self.dials
         )
         rise += sum(
             self.effects.get((choice.name, option.value), option.effect)

@@ -1,0 +1,246 @@
+import math
+
+import numpy as np
+import pytest
+
+from autotune.search.policy import ScalingPolicy
+from autotune.search.problem import Choice, Dial, Observation, Option, Proposal, Stop
+from tests.search.world import CHOICES, DIALS, World, search
+
+LR = DIALS[2]
+OPTIMIZER, ACTIVATION = CHOICES[:2]
+
+
+def small_world(**changes):
+    return World(**{"dials": (DIALS[0], LR), "choices": (OPTIMIZER, ACTIVATION), **changes})
+
+
+def outcome(world, seed=0, allowance=60.0):
+    """The search, what it recommends, and that run's true loss over the unsearched formula's, less one."""
+    policy = ScalingPolicy(world, seed)
+    formula = policy.recommend(0.0)
+    done = search(world, policy, allowance, seed=seed)
+    final = policy.recommend(done.spent)
+    return done, final, world.loss(final.scale, final.settings) / world.loss(formula.scale, formula.settings) - 1
+
+
+def factor(dial, final):
+    return final.settings[dial.name] / dial.rule(final.scale, final.settings)
+
+
+def test_before_any_trial_it_recommends_the_formula_and_forecasts_nothing():
+    world = World()
+    final = ScalingPolicy(world, 0).recommend(0.0)
+    assert final.scale == world.final_scales(final.settings, 0.0)[0]
+    assert all(final.settings[choice.name] == choice.options[0].value for choice in CHOICES)
+    assert factor(LR, final) == pytest.approx(1)
+    assert final.settings["seq_len"] == 128
+    assert final.prediction is None
+
+
+def test_a_right_formula_is_kept_and_the_search_stops_early():
+    world = World()
+    done, final, change = outcome(world)
+    assert change < 0.008
+    assert done.spent < 40
+    assert "More training" in done.stop.reason
+    assert final.scale in world.final_scales(final.settings, done.spent)
+    assert final.prediction.low < world.loss(final.scale, final.settings) < final.prediction.high
+    assert all(world.realise(each.scale, each.settings) == each.settings for each in done.proposals)
+    assert all("parameters" in each.reason for each in done.proposals)
+
+
+def test_a_rate_ten_times_too_low_is_mended():
+    _, final, change = outcome(small_world(best_factors={"lr": 10.0}))
+    assert change < -0.04
+    assert 5 < factor(LR, final) < 15
+
+
+def test_a_rate_ten_times_too_high_is_mended_with_few_blow_ups():
+    done, final, _ = outcome(small_world(best_factors={"lr": 0.1}))
+    assert done.observations[0].status == "diverged"
+    assert 0.05 < factor(LR, final) < 0.17
+    assert sum(each.status == "diverged" for each in done.observations) <= 4
+
+
+def test_a_wild_loss_counts_as_diverged():
+    class Silent(World):
+        def run(self, scale, settings, random):
+            ended = super().run(scale, settings, random)
+            return Observation(scale, settings, "finished", ended.loss or 8.0, ended.cost)
+
+    world = Silent(dials=(LR,), choices=(), best_factors={"lr": 0.08})
+    done, final, _ = outcome(world)
+    assert done.observations[0].loss == 8.0
+    assert 0.04 < factor(LR, final) < 0.14
+    assert final.prediction.value == pytest.approx(world.loss(final.scale, final.settings), rel=0.08)
+
+
+def test_drift_with_scale_is_extrapolated():
+    # The rule is right for the final run's neighbours on the ladder, and wrong for the run itself.
+    world = World(dials=(LR,), choices=(), best_factors={"lr": 0.3}, drifts={"lr": -0.25}, search_is_free=True)
+    _, final, _ = outcome(world, allowance=90.0)
+    assert factor(LR, final) < 0.75
+
+
+def test_an_option_that_is_better_than_believed_is_found():
+    _, final, change = outcome(small_world(effects={("activation", "gelu"): -0.02}))
+    assert final.settings["activation"] == "gelu"
+    assert change < -0.01
+
+
+def test_an_option_is_priced_by_its_speed_in_the_final_run():
+    class Slow(World):
+        def _slowdown(self, settings):
+            return 3.0 if settings["activation"] == "gelu" else 1.0
+
+    world = Slow(dials=(), choices=(ACTIVATION,), effects={("activation", "gelu"): -0.02})
+    policy, random = ScalingPolicy(world, 0), np.random.default_rng(0)
+    for scale in world.trial_scales():
+        for value in ("relu2", "gelu"):
+            policy.learn(world.run(scale, {"activation": value}, random))
+    final = policy.recommend(0.0)
+    assert policy.predict(final.scale, {"activation": "gelu"}).value < final.prediction.value
+    assert final.settings["activation"] == "relu2"
+
+
+def test_each_option_has_its_own_best_rate():
+    class Apart(World):
+        def loss(self, scale, settings):
+            lr = settings["lr"] * (4 if settings["optimizer"] == "adamw" else 1)
+            return super().loss(scale, {**settings, "lr": lr})
+
+    optimizer = Choice("optimizer", (Option("muon"), Option("adamw", 0.0, 0.04)))
+    world = Apart(dials=(LR,), choices=(optimizer,), effects={("optimizer", "adamw"): -0.04})
+    _, final, _ = outcome(world)
+    assert final.settings["optimizer"] == "adamw"
+    assert 0.12 < factor(LR, final) < 0.45
+
+
+@pytest.mark.parametrize("status", ["crashed", "diverged"])
+def test_an_option_that_always_fails_is_given_up(status):
+    world = small_world(
+        choices=(Choice("activation", (Option("relu2"), Option("gelu", -0.01, 0.03))),),
+        fails=lambda scale, settings: status if settings["activation"] == "gelu" else None,
+    )
+    done, final, change = outcome(world)
+    assert 1 <= sum(each.status == status for each in done.observations) <= 3
+    assert final.settings["activation"] == "relu2"
+    assert change < 0.008
+
+
+def test_the_formula_is_left_when_its_own_option_crashes():
+    world = World(
+        dials=(),
+        choices=(ACTIVATION,),
+        fails=lambda scale, settings: "crashed" if settings["activation"] == "relu2" else None,
+    )
+    assert outcome(world)[1].settings["activation"] != "relu2"
+
+
+def test_sizes_that_run_out_of_memory_are_kept_clear_of():
+    world = small_world(fails=lambda scale, settings: "out_of_memory" if scale.params > 1.5e5 else None)
+    done, final, _ = outcome(world)
+    assert 1 <= sum(each.status == "out_of_memory" for each in done.observations) <= 4
+    assert final.prediction is not None
+
+
+def test_it_stops_when_everything_crashes():
+    done, final, change = outcome(World(fails=lambda scale, settings: "crashed"))
+    assert len(done.proposals) <= 10
+    assert "likely to fail" in done.stop.reason
+    assert final.prediction is None
+    assert change < 0.005
+
+
+def test_with_nothing_to_tune_it_still_buys_three_scales_for_a_forecast():
+    world = World(dials=(), choices=(), budget=20.0)
+    done, final, _ = outcome(world, allowance=4.0)
+    assert len({each.scale for each in done.proposals}) >= 3
+    assert final.prediction.low < world.loss(final.scale, {}) < final.prediction.high
+
+
+def test_a_free_search_uses_its_allowance_and_a_paid_one_does_not():
+    paid, _, _ = outcome(World(dials=(LR,), choices=(), budget=100.0), allowance=30.0)
+    free, _, _ = outcome(World(dials=(LR,), choices=(), budget=100.0, search_is_free=True), allowance=30.0)
+    assert paid.spent < 15
+    assert 29 < free.spent <= 30
+
+
+@pytest.mark.parametrize("left", [0.0, 0.1, -1.0])
+def test_an_allowance_too_small_for_any_trial_stops_at_once(left):
+    answer = ScalingPolicy(World(), 0).ask(0.0, left)
+    assert isinstance(answer, Stop)
+    assert "cannot pay" in answer.reason
+
+
+def test_it_waits_for_running_trials_before_it_stops():
+    policy = ScalingPolicy(World(), 0)
+    assert isinstance(policy.ask(0.0, 60.0), Proposal)
+    assert policy.ask(60.0, 0.0) is None
+
+
+def test_trials_asked_for_together_differ():
+    policy = ScalingPolicy(small_world(), 0)
+    proposals = [policy.ask(0.0, 60.0) for _ in range(6)]
+    assert len({(each.scale, *each.settings.items()) for each in proposals}) == 6
+
+
+def test_a_seed_fixes_the_search():
+    def proposals(seed):
+        world = small_world()
+        return search(world, ScalingPolicy(world, seed), allowance=2.5).proposals
+
+    assert proposals(3) == proposals(3) != proposals(4)
+
+
+def test_neither_the_loss_unit_nor_the_absolute_scale_matters():
+    scale = 1e3
+    lr = Dial("step", lambda *_: 1e-3, 0.7, 0.015, can_diverge=True)
+    world = World((lr,), (), magnification=scale, unique_tokens=8e6 * scale, loss_unit=0.01)
+    world.best_factors = {"step": 6.0}
+    _, final, _ = outcome(world)
+    assert 3 < factor(lr, final) < 10
+    assert final.prediction.low < world.loss(final.scale, final.settings) < final.prediction.high
+
+
+def ladder_policy(world, spoil=1.0):
+    policy, random = ScalingPolicy(world, 0), np.random.default_rng(0)
+    for index, scale in enumerate(world.trial_scales() * 2):
+        ended = world.run(scale, {}, random)
+        policy.learn(Observation(scale, {}, "finished", ended.loss * (spoil if index == 9 else 1), ended.cost))
+    return policy
+
+
+def test_an_outlier_barely_moves_the_forecast():
+    world = World(dials=(), choices=())
+    clean, spoilt = (ladder_policy(world, spoil).recommend(0.0).prediction for spoil in (1.0, 1.15))
+    assert spoilt.value == pytest.approx(clean.value, rel=0.02)
+
+
+def test_intervals_widen_with_distance_and_repeated_data_is_worth_less():
+    world = World(dials=(), choices=())
+    policy, final = ladder_policy(world), world.final_scales({}, 0.0)[0]
+    near, far = policy.predict(world.trial_scales()[-2], {}), policy.predict(final, {})
+    assert math.log(far.high / far.low) > 3 * math.log(near.high / near.low)
+
+    scarce = ladder_policy(World(dials=(), choices=(), unique_tokens=1e5 * 6))
+    assert scarce.predict(final, {}).value > 1.015 * far.value
+
+
+def test_a_trial_can_be_told_only_once():
+    world = World()
+    policy = ScalingPolicy(world, 0)
+    proposal = policy.ask(0.0, 60.0)
+    ended = world.run(proposal.scale, proposal.settings, np.random.default_rng(0))
+    policy.tell(proposal.number, ended)
+    with pytest.raises(ValueError, match="not running"):
+        policy.tell(proposal.number, ended)
+
+
+def test_a_long_history_is_taken_in_at_once():
+    world = World(dials=(LR,), choices=(), best_factors={"lr": 3.0})
+    policy, random = ScalingPolicy(world, 0), np.random.default_rng(0)
+    for scale in world.trial_scales() * 50:
+        policy.learn(world.run(scale, {"lr": LR.rule(scale, {}) * random.lognormal(1, 1.2)}, random))
+    assert 2 < factor(LR, policy.recommend(0.0)) < 4

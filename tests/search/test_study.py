@@ -1,0 +1,76 @@
+import math
+
+import numpy as np
+import optuna
+import pytest
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from autotune.search.policy import ScalingPolicy
+from autotune.search.problem import Observation
+from autotune.search.sampler import ScalingSampler
+from autotune.search.study import open_study
+from tests.search.world import CHOICES, DIALS, World, search
+
+
+def load(journal):
+    return optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(str(journal))))
+
+
+def test_the_journal_holds_every_trial_with_its_reason(tmp_path):
+    world, journal = World(), tmp_path / "new folder" / "study.log"
+    done = search(world, open_study(world, journal, 0), allowance=2.0)
+    study = load(journal)
+    assert len(study.trials) == len(done.proposals) > 3
+    assert study.user_attrs["stop_reason"] == done.stop.reason
+    for trial, proposal, ended in zip(study.trials, done.proposals, done.observations, strict=True):
+        scale = {"params": proposal.scale.params, "tokens": proposal.scale.tokens}
+        assert trial.params == {**proposal.settings, **{f"scale.{key}": scale[key] for key in scale}}
+        assert (trial.state, trial.value) == (TrialState.COMPLETE, ended.loss)
+        assert trial.user_attrs["reason"] == proposal.reason
+        assert (trial.user_attrs["scale"], trial.user_attrs["cost"]) == (scale, ended.cost)
+
+
+def test_the_study_searches_exactly_as_the_bare_policy():
+    world = World(dials=DIALS[2:], choices=CHOICES[:2], best_factors={"lr": 0.1})
+    through_optuna = search(world, open_study(world, None, 5), allowance=3.0)
+    assert through_optuna == search(world, ScalingPolicy(world, 5), allowance=3.0)
+
+
+@pytest.mark.parametrize(
+    ("status", "loss", "recorded"),
+    [("out_of_memory", None, "out_of_memory"), ("finished", math.nan, "diverged"), ("diverged", 9.0, "diverged")],
+)
+def test_a_run_without_a_usable_loss_fails_its_trial(tmp_path, status, loss, recorded):
+    policy = open_study(World(), tmp_path / "study.log", 0)
+    proposal = policy.ask(0.0, 60.0)
+    policy.tell(proposal.number, Observation(proposal.scale, proposal.settings, status, loss, 0.1))
+    (trial,) = load(tmp_path / "study.log").trials
+    assert (trial.state, trial.user_attrs["status"]) == (TrialState.FAIL, recorded)
+    assert policy.recommend(0.1).prediction is None
+
+
+def test_a_reopened_journal_goes_on_from_what_it_holds(tmp_path):
+    world, journal = World(dials=DIALS[2:3], choices=(), best_factors={"lr": 8.0}), tmp_path / "study.log"
+    first = open_study(world, journal, 0)
+    done = search(world, first, allowance=5.0)
+    abandoned = first.ask(0.0, 60.0)
+
+    second = open_study(world, journal, 0)
+    before, after = first.recommend(done.spent), second.recommend(done.spent)
+    assert after.settings["lr"] == pytest.approx(before.settings["lr"], rel=0.4)
+    assert load(journal).trials[abandoned.number].state == TrialState.FAIL
+    proposal = second.ask(0.0, 60.0)
+    assert proposal.number == abandoned.number + 1
+    second.tell(proposal.number, world.run(proposal.scale, proposal.settings, np.random.default_rng(0)))
+    assert load(journal).trials[-1].state == TrialState.COMPLETE
+
+
+def test_the_sampler_learns_from_a_plain_study():
+    sampler = ScalingSampler(World(), 0)
+    study = optuna.create_study(sampler=sampler)
+    proposal = sampler.prepare(0.0, 60.0)
+    study.tell(study.ask(sampler.space(proposal)), 2.5)
+    assert sampler.policy.predict(proposal.scale, proposal.settings).value == pytest.approx(2.5, rel=0.005)
+    with pytest.raises(RuntimeError, match="prepare"):
+        study.ask()
