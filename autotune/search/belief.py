@@ -21,8 +21,9 @@ _MOST_RUNS = 100
 _WALL_ERROR = 0.12
 # Noise is a Student's t with this many degrees of freedom.
 _FREEDOM = 4.0
-# The error of any law, in ln(loss), per e-fold of compute beyond the largest run it has seen.
-_EXTRAPOLATION_ERROR = 0.003
+# The error of any law beyond the runs it has seen: a share of the fall in ln(loss) that it foresees,
+# and so much per e-fold of compute.
+_ERROR_OF_FALL, _ERROR_OF_REACH = 0.07, 0.003
 _Z90 = 1.645
 
 
@@ -153,12 +154,13 @@ class Belief:
         if not len(self.finished):
             return None
         outlook = self.outlook(point)
-        beyond = max(float(point.compute[0] - self.finished.compute.max()), 0.0)
+        reach = max(float(point.compute[0] - self.finished.compute.max()), 0.0)
+        fall = max(float(self.law(self.finished).min() - self.law(point)[0]), 0.0)
         variance = float(
             outlook.samples.var()
             + self.effects_covariance(point)[0, 0]
             + self.noise(point, outlook.excess)[0]
-            + (_EXTRAPOLATION_ERROR * beyond) ** 2
+            + (_ERROR_OF_FALL * fall + _ERROR_OF_REACH * reach) ** 2
         )
         middle, half = float(np.median(outlook.samples)), _Z90 * math.sqrt(variance)
         return Prediction(math.exp(middle), math.exp(middle - half), math.exp(middle + half))

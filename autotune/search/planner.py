@@ -111,7 +111,7 @@ class Planner:
 
     def tokens_for(self, shape: Shape, settings: Settings, system: System, allowance: float, scored: int = 0) -> float:
         """The tokens an allowance trains on, after scoring some. Zero if it cannot run."""
-        tokens = self.formula.tokens_per_param * shape.params
+        tokens = 10.0 * shape.params
         # Dials that are not given depend on the answer, and the answer on them.
         for _ in range(1 if "batch_tokens" in settings and "seq_len" in settings else 3):
             workload = self.workload(shape, self.complete(shape.params, max(tokens, 1e3), settings), system)
@@ -129,12 +129,12 @@ class Planner:
         return [shape for shape in self.shapes if shape.params <= most] or self.shapes[:1]
 
     def formula_shape(self, options: list[Shape], system: System, allowance: float, scored: int = 0) -> Shape | None:
-        """The size whose run comes nearest the formula's tokens per parameter."""
+        """The size that is nearest the formula's for the tokens it could train on."""
         best, least = None, math.inf
         for shape in options:
             tokens = self.tokens_for(shape, {}, system, allowance, scored)
             if tokens > 0:
-                distance = math.log(tokens / shape.params / self.formula.tokens_per_param)
+                distance = math.log(self.formula.params(tokens) / shape.params)
                 # A run that the data cuts short leaves budget unused, so a larger model is better.
                 if abs(distance) < least or tokens >= self.most_tokens:
                     best, least = shape, abs(distance)

@@ -56,12 +56,16 @@ choices. "From cold" takes in the whole history at once, as on reopening a journ
 
 ## What was seen in development
 
-The policy's constants were set from first principles and papers; none was fitted or searched for. Its
+The policy's constants were set from first principles and papers; none was searched for. Its
 structure was developed on synthetic problems; on four other cells of the Step Law grid (268M,80B; 429M,50B;
 429M,40B; 537M,28.4B) with the same shifts and the four scored cells removed; and on the other two sweeps,
 including the cells scored above, which are therefore not held out. Those trials led to two changes: best
 values may bend away from a power law in tiny runs, and a tight allowance spends nothing on the forecast.
-The four scored Step Law cells were first run for this report.
+
+The four scored Step Law cells were run twice, and met the three targets the first time too. In between,
+the loss law's form and priors were changed because live forecasts were too pessimistic. That change was
+judged on forecasts for small runs on the Python standard library, the other two sweeps and the scaling tables,
+and on nothing from the Step Law grid.
 """
 
 

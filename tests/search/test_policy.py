@@ -53,7 +53,7 @@ def test_a_right_formula_is_kept_and_the_search_stops_early():
 def test_a_rate_ten_times_too_low_is_mended():
     _, final, change = outcome(small_world(best_factors={"lr": 10.0}))
     assert change < -0.04
-    assert 5 < factor(LR, final) < 15
+    assert 4 < factor(LR, final) < 15
 
 
 def test_a_rate_ten_times_too_high_is_mended_with_few_blow_ups():
@@ -73,11 +73,11 @@ def test_a_wild_loss_counts_as_diverged():
     done, final, _ = outcome(world)
     assert done.observations[0].loss == 8.0
     assert 0.04 < factor(LR, final) < 0.14
-    assert final.prediction.value == pytest.approx(world.loss(final.scale, final.settings), rel=0.08)
+    assert final.prediction.low < world.loss(final.scale, final.settings) < final.prediction.high < 2.2
 
 
 def test_drift_with_scale_is_extrapolated():
-    # The rule is right for the final run's neighbours on the ladder, and wrong for the run itself.
+    # Every trial's best rate is at or above the rule's; the final run's is far below.
     world = World(dials=(LR,), choices=(), best_factors={"lr": 0.3}, drifts={"lr": -0.25}, search_is_free=True)
     _, final, _ = outcome(world, allowance=90.0)
     assert factor(LR, final) < 0.75

@@ -1,0 +1,110 @@
+from types import SimpleNamespace
+
+import pytest
+
+from autotune.core.devices import Devices, Gpu
+from autotune.core.errors import InputError
+from autotune.cost.flops import Workload
+from autotune.search.ladder import Ladder
+from autotune.space.formula import MOST_EPOCHS
+from tests.support import make_planner
+
+
+def h100s(count):
+    return Devices(8 * count, tuple(Gpu(str(index), "H100", 80e9, 9.0) for index in range(count)))
+
+
+def corpus_of(tokens, vocab_size=65536):
+    """Planning reads only a corpus's sizes."""
+    held_out = dict.fromkeys(("validation", "test"), range(250_000))
+    return SimpleNamespace(train_tokens=int(tokens), vocab_size=vocab_size, held_out=held_out)
+
+
+def formula_recipe(planner, allowance):
+    shape = planner.final_shape(allowance)
+    return planner.recipe(shape, planner.tokens_for(shape, {}, planner.system, allowance), {}, planner.system)
+
+
+def test_a_day_on_eight_gpus_gets_a_recipe_of_the_size_the_field_would_pick():
+    recipe = formula_recipe(make_planner(corpus_of(1e11), devices=h100s(8), timed=True), 86400)
+    assert 1e9 < recipe.model.params < 5e9
+    assert 8 < recipe.tokens / recipe.model.params < 20
+    assert (recipe.layout.device, recipe.layout.dp, recipe.seq_len) == ("cuda", 8, 2048)
+    assert recipe.deepspeed_config()["torch_autocast"]["dtype"] == "bfloat16"
+
+
+def test_a_model_too_large_for_one_card_is_sharded_and_one_too_large_for_all_is_refused():
+    planner = make_planner(corpus_of(1e12), {"params": "7B"}, h100s(8), timed=True)
+    assert formula_recipe(planner, 86400).layout.zero > 0
+    with pytest.raises(InputError, match="does not fit"):
+        make_planner(corpus_of(1e12), {"params": "70B"}, h100s(8), timed=True).final_shape(86400)
+
+
+def test_a_larger_budget_buys_a_larger_model_and_is_spent_in_full():
+    planner = make_planner(corpus_of(1e12))
+    recipes = {flops: formula_recipe(planner, flops) for flops in (1e13, 1e15, 1e17)}
+    sizes = [recipe.model.params for recipe in recipes.values()]
+    assert sizes == sorted(set(sizes))
+    for flops, recipe in recipes.items():
+        assert recipe.steps * Workload.of(recipe).step_flops == pytest.approx(flops, rel=0.03)
+
+
+def test_small_data_caps_both_the_model_and_the_epochs(store):
+    planner = make_planner(store)
+    recipe = formula_recipe(planner, 1e20)
+    assert recipe.model.params < store.train_tokens
+    assert recipe.tokens == pytest.approx(MOST_EPOCHS * store.train_tokens, rel=0.01)
+    assert planner.useful_cost() < 1e13
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"batch_tokens": 3000},
+        {"batch_tokens": 4096, "layout.micro_batch": 4},
+        {"seq_len": 100, "lr": 0.00123456, "weight_decay": 0},
+        {"batch_tokens": 700, "seq_len": 100},
+        {"optimizer": "adamw", "layout.zero": 3, "layout.dp": 2, "clipping": True},
+    ],
+)
+def test_pinned_settings_hold_in_the_final_run_and_in_every_trial(pins):
+    planner = make_planner(corpus_of(1e9, 264), pins)
+    ladder = Ladder(planner, 2e13, lambda _: 1e14)
+    trials = [planner.recipe(ladder.shape(s), s.tokens, {}, ladder.system(s)) for s in ladder.trial_scales()]
+    assert len(trials) > 3
+    for recipe in (formula_recipe(planner, 1e14), *trials):
+        values = dict(recipe) | recipe.techniques | {f"layout.{name}": value for name, value in recipe.layout}
+        assert {name: values[name] for name in pins} == pins
+    assert not {each.name for each in (*ladder.dials, *ladder.choices)} & set(pins)
+
+
+@pytest.mark.parametrize(
+    ("pins", "message"),
+    [
+        ({"layout.dp": 3}, "at most 2"),
+        ({"batch_tokens": 1000, "seq_len": 128}, "such as 1024"),
+        ({"precision": "tf32"}, "NVIDIA"),
+        ({"clipping": True, "layout.zero": 2}, "clip Muon's update"),
+    ],
+)
+def test_pins_that_cannot_hold_are_refused(store, pins, message):
+    with pytest.raises(InputError, match=message):
+        make_planner(store, pins)
+
+
+def test_the_ladder_has_several_scales_and_its_largest_trials_take_several_gpus():
+    planner = make_planner(corpus_of(1e11), devices=h100s(8), timed=True)
+    ladder = Ladder(planner, 17000, lambda spent: 86400 - spent)
+    scales = ladder.trial_scales()
+    costs = [ladder.cost(scale, {}) for scale in scales]
+    assert max(costs) > 3 * min(costs)
+    assert len({ladder.system(scale).ranks for scale in scales}) > 1
+    assert ladder.final_scales({}, 17000)[0].tokens < ladder.final_scales({}, 0)[0].tokens
+
+
+def test_scoring_costs_a_trial_under_a_tenth():
+    ladder = Ladder(make_planner(corpus_of(1e9, 264)), 2e13, lambda _: 1e14)
+    subsets = {ladder.scorings(scale)["subset"] for scale in ladder.trial_scales()}
+    assert len(subsets) == 1
+    for scale in ladder.trial_scales():
+        assert sum(each.most_tokens or 250_000 for each in ladder.scorings(scale).values()) / 3 < scale.tokens / 10
