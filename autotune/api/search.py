@@ -57,7 +57,7 @@ def search(
 
     policy = open_study(ladder, run.folder / "study.log", planner.seed)
     controller = Controller(policy, ladder, planner, run.ledger, allowance, show)
-    run_trials(controller, pool, run.logs)
+    run_trials(controller, pool)
     controller.require_a_success()
     run.display.say(f"Search ended after {controller.finished} trial(s). {controller.stop_reason}")
     if not controller.finished:

@@ -8,11 +8,11 @@ from autotune.api.display import describe_forecast
 from autotune.api.run import Run
 from autotune.api.summary import describe_model
 from autotune.core.budget import Budget, describe_amount
-from autotune.core.errors import InputError, RunError
+from autotune.core.errors import RunError
 from autotune.core.units import format_count
-from autotune.cost.flops import Workload, job_flops, scoring_flops
+from autotune.cost.flops import affordable_steps, job_flops
 from autotune.data.tokens import TokenStore
-from autotune.recipe.job import Job, Scoring
+from autotune.recipe.job import FINAL_SCORINGS, Job
 from autotune.recipe.model import Recipe
 from autotune.search.measure import Gauge
 from autotune.search.planner import Planner
@@ -24,8 +24,9 @@ from autotune.tasks.shapes import Shape
 if TYPE_CHECKING:
     from autotune.cluster.pool import Pool
 
-FINAL_SCORINGS = {"validation": Scoring("validation"), "test": Scoring("test")}
 _MEASURING_SHARE = 0.02
+_SHARE_OF_SEARCH_BUDGET = 0.08
+_LONGEST_PROBE_SHARE = 0.1
 _LONGEST_MEASURING = 600.0
 
 
@@ -34,7 +35,8 @@ class Sizer:
 
     def __init__(self, run: Run, pool: "Pool", planner: Planner) -> None:
         self._run, self._planner = run, planner
-        self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool))
+        longest_probe = _LONGEST_PROBE_SHARE * run.allowances.main.amount
+        self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool, seconds=longest_probe))
         self._measured: Shape | None = None
 
     def _recipe(self, shape: Shape, settings: Settings, allowance: float, system: System) -> Recipe | None:
@@ -50,9 +52,9 @@ class Sizer:
         # One batch for every candidate, whatever their speeds turn out to be.
         tokens = planner.tokens_for(shape, {}, planner.system, allowance, planner.held_out_tokens)
         spend = _MEASURING_SHARE * min(allowance, planner.useful_cost())
-        self._gauge.choose_system(
-            partial(planner.recipe, shape, tokens, {}), min(spend, _LONGEST_MEASURING) if run.timed else spend
-        )
+        spend = min(spend, _LONGEST_MEASURING if run.timed else math.inf)
+        spend = min(spend, _SHARE_OF_SEARCH_BUDGET * (run.allowances.search or math.inf))
+        self._gauge.choose_system(partial(planner.recipe, shape, tokens, {}), spend)
         if (useful := planner.useful_cost()) < 0.9 * allowance:
             run.note(
                 f"The data can use only about {describe_amount(useful, run.ledger.total.unit)} of training: beyond "
@@ -79,16 +81,6 @@ class Sizer:
         return recipe.replace(budget=str(budget), steps=steps, tokens=steps * recipe.batch_tokens)
 
 
-def affordable_steps(recipe: Recipe, store: TokenStore, flops: float) -> int:
-    scoring = scoring_flops(Job(recipe, store.folder, scorings=FINAL_SCORINGS), store)
-    step = Workload.of(recipe).step_flops
-    if flops < scoring + step:
-        raise InputError(
-            f"{flops:.3g} FLOPs are too few to start: one step and the scoring take {scoring + step:.3g}. Raise --budget."
-        )
-    return math.floor((flops - scoring) / step)
-
-
 def commit(run: Run, recipe: Recipe) -> None:
     recipe.save(run.folder / "recipe.yaml")
     run.record(recipe=recipe, status="searched")
@@ -103,7 +95,7 @@ def train_final(run: Run, pool: "Pool", recipe: Recipe, store: TokenStore, allow
     ledger.enter("training")
     job = Job(recipe, store.folder, scorings=FINAL_SCORINGS, save_to=run.folder / "model", curve_to=run.curve)
     flops = job_flops(job, store)
-    ledger.reserve("final", flops)
+    ledger.reserve("final", flops, recipe=recipe.model_dump(mode="json"))
     outcome = run.run_job(pool, job, allowance)
     # A time budget's steps are only an upper limit, so they say nothing of what a dead job used.
     ledger.settle("final", outcome.flops or (0.0 if run.timed else None), **outcome.record())

@@ -12,9 +12,8 @@ from autotune.recipe.model import Recipe
 
 def describe_model(recipe: Recipe) -> str:
     shape = recipe.model
-    return (
-        f"{format_count(shape.params)} parameters (width {shape.width}, {shape.layers} layer{'s' * (shape.layers > 1)})"
-    )
+    layers = "1 layer" if shape.layers == 1 else f"{shape.layers} layers"
+    return f"{format_count(shape.params)} parameters (width {shape.width}, {layers})"
 
 
 def _shown(path: Path) -> Path:

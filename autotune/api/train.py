@@ -16,10 +16,11 @@ from autotune.api.request import (
 )
 from autotune.api.result import Result
 from autotune.api.run import Run
-from autotune.api.stages import Sizer, affordable_steps, commit, train_final
+from autotune.api.stages import Sizer, commit, train_final
 from autotune.core.budget import parse_budget
 from autotune.core.devices import Devices, find_devices
 from autotune.core.errors import InputError
+from autotune.cost.flops import affordable_steps
 from autotune.data.tokens import TokenStore
 from autotune.data.vocabulary import check_tokenizer
 from autotune.recipe.model import Data, Recipe
@@ -86,7 +87,7 @@ def _devices(recipe: Recipe, gpus: int | None, cpus: int | None) -> tuple[Device
     devices = find_devices(0 if gpus is None and not on_gpus else gpus, cpus)
     if on_gpus and gpus is None and not devices.gpus:
         raise InputError(
-            f"This recipe runs on {layout.dp} GPU(s), and this machine has none. Pass --gpus 0 to rescale it for the CPU."
+            f"This recipe needs {layout.dp} GPU(s), and this machine has none. Pass --gpus 0 to rescale it for CPUs."
         )
     have, need = (len(devices.gpus), layout.dp) if on_gpus else (devices.cpus, layout.dp * layout.threads)
     enough = have >= need if (gpus if on_gpus else cpus) is None else have == need

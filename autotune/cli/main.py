@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -14,7 +13,7 @@ from autotune.cli import commands, tune
 from autotune.cli.options import read_defaults
 from autotune.cli.output import print_json
 from autotune.core.errors import AutotuneError, InputError
-from autotune.core.signals import Terminated, interrupt_on_sigterm
+from autotune.core.signals import Interruption
 
 
 def build_app() -> App:
@@ -32,7 +31,8 @@ def build_app() -> App:
 
 
 def main() -> None:
-    interrupt_on_sigterm()
+    interruption = Interruption()
+    interruption.catch_sigterm()
     try:
         build_app()(sys.argv[1:], exit_on_error=False, print_error=False)
     except CycloptsError as error:
@@ -40,7 +40,7 @@ def main() -> None:
     except AutotuneError as error:
         _exit(error, error.exit_status)
     except KeyboardInterrupt as error:
-        _exit(error, 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT))
+        _exit(error, interruption.exit_status)
     except OSError as error:
         _exit(error, 1)
     except Exception as error:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -50,7 +51,8 @@ def ray_session(devices: Devices, logs: Path) -> Iterator[None]:
         stack.callback(shutil.rmtree, temp, ignore_errors=True)
         stack.callback(_keep_logs, temp, logs)
         stack.enter_context(ray_private.loopback_only())
-        stack.callback(_shut_down, set(psutil.Process().children()), temp)
+        stack.enter_context(ray_private.own_token())
+        stack.callback(_shut_down, temp)
         with ray_private.no_side_services(), keeping_sigterm_handler():
             ray.init(
                 address="local",
@@ -62,17 +64,44 @@ def ray_session(devices: Devices, logs: Path) -> Iterator[None]:
                 configure_logging=False,
                 _temp_dir=str(temp),
             )
+        stack.enter_context(_watchdog(_processes_of(temp)))
         yield
 
 
-def _shut_down(earlier_children: set[psutil.Process], temp: Path) -> None:
-    import ray
-
-    ours = []
-    for child in set(psutil.Process().children()) - earlier_children:
+def _processes_of(temp: Path) -> list[psutil.Process]:
+    """This driver's children that were started for the instance, and theirs."""
+    found = []
+    for child in psutil.Process().children():
         with suppress(psutil.Error):
             if any(str(temp) in argument for argument in child.cmdline()):
-                ours += [child, *child.children(recursive=True)]
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+@contextmanager
+def _watchdog(processes: list[psutil.Process]) -> Iterator[None]:
+    """If the driver is killed, its pipe closes and a shell ends Ray's agents, which would linger a minute."""
+    agents = []
+    for process in processes:
+        # Only these live as long as the instance; a worker's id could be another process's by then.
+        with suppress(psutil.Error):
+            if "agent" in " ".join(process.cmdline()[:3]).lower():
+                agents.append(str(process.pid))
+    command = ["sh", "-c", 'read -r _; kill -9 "$@"', "watchdog", *agents]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
+            shell.wait()
+
+
+def _shut_down(temp: Path) -> None:
+    import ray
+
+    ours = _processes_of(temp)
     try:
         ray.shutdown()
     finally:

@@ -36,16 +36,14 @@ class Gang:
     scratch: Path
 
     def run(self, job: Job, deadline: Deadline | None) -> Outcome:
-        """A job that fails or overruns takes its workers down with it, and Ray starts them afresh."""
-        workers = [ray.get_actor(name) for name in self.names]
         meeting_file = self.scratch / uuid.uuid4().hex
         finish_by = deadline.finish_by if deadline else None
+        try:
+            workers = [ray.get_actor(name) for name in self.names]
+        except ValueError:
+            return Outcome("crashed", "a worker died while it was idle")
         calls = [worker.run.remote(job, rank, meeting_file, finish_by) for rank, worker in enumerate(workers)]
-        outcome = _first_failure(calls, deadline) or cast(Outcome, ray.get(calls[0]))
-        if outcome.status not in ("finished", "diverged"):
-            for worker in workers:
-                ray.kill(worker, no_restart=False)
-        return outcome
+        return _first_failure(calls, deadline) or cast(Outcome, ray.get(calls[0]))
 
 
 def _first_failure(calls: list[Any], deadline: Deadline | None) -> Outcome | None:
@@ -59,32 +57,37 @@ def _first_failure(calls: list[Any], deadline: Deadline | None) -> Outcome | Non
             outcome: Outcome = ray.get(done[0])
         except RayError as error:
             return Outcome("out_of_memory" if isinstance(error, OutOfMemoryError) else "crashed", str(error))
-        if outcome.status not in ("finished", "diverged"):
+        if not outcome.ran_its_course:
             return outcome
     return None
 
 
 class Pool:
+    """Workers are known by their slot, from 0 to one less than `size`."""
+
     def __init__(self, devices: Devices, logs: Path, scratch: Path) -> None:
-        self.scratch = scratch
+        self.size, self.scratch = devices.workers, scratch
         # The data cache, meeting files and clock are this machine's, so all work stays on it.
         self.here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
-        self.names = [f"autotune-{scratch.name}-{index}" for index in range(devices.workers)]
+        self._devices, self._logs = devices, logs
+        self._workers: dict[int, tuple[str, Any]] = {}
+        self._warming = [self._start(slot) for slot in range(self.size)]
+
+    def _start(self, slot: int) -> Any:
+        devices, name = self._devices, f"autotune-{uuid.uuid4().hex}"
+        cpus = devices.threads_per_worker if devices.cpus >= self.size else 0
         actor: Any = ray.remote(Worker)
-        share = {"num_cpus": devices.threads_per_worker if devices.cpus >= devices.workers else 0}
-        options = {**share, "num_gpus": 1 if devices.gpus else 0, "resources": self.here, "max_restarts": -1}
-        self._workers = [
-            actor.options(name=name, **options).remote(devices, logs / f"worker-{index}.log")
-            for index, name in enumerate(self.names)
-        ]
-        self._warming = [worker.warm_up.remote() for worker in self._workers]
+        placed = actor.options(name=name, num_cpus=cpus, num_gpus=1 if devices.gpus else 0, resources=self.here)
+        worker = placed.remote(devices, self._logs / f"worker-{slot}.log")
+        self._workers[slot] = name, worker
+        return worker.warm_up.remote()
 
     def wait_until_warm(self, seconds: float | None = None) -> list[dict[str, str]]:
         timeout = _LONGEST_START if seconds is None else max(0.0, min(seconds, _LONGEST_START))
         _, waiting = ray.wait(self._warming, num_returns=len(self._warming), timeout=timeout)
         if waiting:
             raise RunError(
-                f"{len(waiting)} of {len(self.names)} workers did not start in time. "
+                f"{len(waiting)} of {self.size} workers did not start in time. "
                 "Raise the budget, or free the devices that they need."
             )
         try:
@@ -92,14 +95,24 @@ class Pool:
         except RayError as error:
             raise RunError(f"A worker could not start:\n{error}") from None
 
-    def gang(self, names: Sequence[str]) -> Gang:
-        return Gang(tuple(names), self.scratch)
+    def gang(self, slots: Sequence[int]) -> Gang:
+        return Gang(tuple(self._workers[slot][0] for slot in slots), self.scratch)
+
+    def release(self, slots: Sequence[int], outcome: Outcome) -> None:
+        """After a failure a rank may be hung, or its device in a bad state, so the whole gang is replaced."""
+        if not outcome.ran_its_course:
+            for slot in slots:
+                ray.kill(self._workers[slot][1])
+                self._start(slot)
 
     def run(self, job: Job, deadline: Deadline | None = None) -> Outcome:
-        return self.gang(self.names[: job.recipe.layout.dp]).run(job, deadline)
+        slots = range(job.recipe.layout.dp)
+        outcome = self.gang(slots).run(job, deadline)
+        self.release(slots, outcome)
+        return outcome
 
     def close(self) -> None:
-        for worker in self._workers:
+        for _, worker in self._workers.values():
             ray.kill(worker)
 
 

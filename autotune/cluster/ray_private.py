@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from ray._private import node, ray_constants
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -15,6 +16,16 @@ def loopback_only() -> Iterator[None]:
     """
     with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
+
+
+@contextmanager
+def own_token() -> Iterator[None]:
+    """Ray keeps the first token it reads, so a later session in this process would present the wrong one."""
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager

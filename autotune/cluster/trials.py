@@ -1,7 +1,6 @@
 """Trials on Ray Tune. Each Tune trial drives a gang of the pool's warm workers."""
 
 import os
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -27,9 +26,9 @@ class _ControllerSearcher(Searcher):
     def __init__(self, controller: Controller, pool: Pool) -> None:
         super().__init__(metric="loss", mode="min")
         self._controller, self._pool = controller, pool
-        self._free = list(pool.names)
+        self._free = list(range(pool.size))
         self._waiting: Trial | None = None
-        self._running: dict[str, tuple[str, list[str]]] = {}
+        self._running: dict[str, tuple[str, list[int]]] = {}
 
     def suggest(self, trial_id: str) -> Any:
         if not self._free:
@@ -40,25 +39,27 @@ class _ControllerSearcher(Searcher):
         ranks = trial.job.recipe.layout.dp
         if ranks > len(self._free):
             return None
-        names, self._free, self._waiting = self._free[:ranks], self._free[ranks:], None
-        self._running[trial_id] = trial.name, names
+        slots, self._free, self._waiting = self._free[:ranks], self._free[ranks:], None
+        self._running[trial_id] = trial.name, slots
         end = self._controller.deadline
         deadline = None if end is None else Deadline(end - GRACE_SECONDS, end)
         return {
             **trial.proposal.settings,
-            "order": GangTrial.Order(self._pool.gang(names), trial.job, deadline),
+            "order": GangTrial.Order(self._pool.gang(slots), trial.job, deadline),
         }
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        name, names = self._running.pop(trial_id)
-        self._free += names
+        name, slots = self._running.pop(trial_id)
+        self._free += slots
         lost = Outcome("crashed", "the process that drove the trial died; see logs/driver.log")
-        self._controller.report(name, result["outcome"] if result and not error else lost)
+        outcome = result["outcome"] if result and not error else lost
+        self._pool.release(slots, outcome)
+        self._controller.report(name, outcome)
 
 
-def run_trials(controller: Controller, pool: Pool, logs: Path) -> None:
+def run_trials(controller: Controller, pool: Pool) -> None:
     """Returns once the controller has stopped and every trial has been reported to it."""
-    searcher = ConcurrencyLimiter(_ControllerSearcher(controller, pool), len(pool.names))
+    searcher = ConcurrencyLimiter(_ControllerSearcher(controller, pool), pool.size)
     with mock.patch.dict(os.environ, _TUNE_SETTINGS):
         tune.run(
             GangTrial,
@@ -66,9 +67,9 @@ def run_trials(controller: Controller, pool: Pool, logs: Path) -> None:
             num_samples=-1,
             resources_per_trial=tune.PlacementGroupFactory([pool.here]),
             reuse_actors=True,
-            storage_path=str(logs),
+            storage_path=str(pool.scratch),  # the journal and the study are the record
             name="tune",
-            trial_dirname_creator=lambda trial: str(trial.trial_id),
+            trial_dirname_creator=lambda trial: str(trial.trial_id),  # not one made of all its settings
             raise_on_failed_trial=False,
             verbose=0,
         )

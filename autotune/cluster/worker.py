@@ -1,5 +1,6 @@
 """A warm process that owns one device and runs one rank of job after job."""
 
+import gc
 import os
 import sys
 import time
@@ -23,10 +24,9 @@ class Worker:
 
     def warm_up(self) -> dict[str, str]:
         """Load the libraries. Gives back what this worker was told about its device."""
-        import torch._dynamo  # noqa: F401  (torch would load it inside the first optimizer step)
+        from autotune.trainer.run import warm_up
 
-        import autotune.trainer.run  # noqa: F401
-
+        warm_up()
         return {name: os.environ.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK")}
 
     def run(self, job: Job, rank: int, meeting_file: Path, deadline: float | None) -> Outcome:
@@ -35,6 +35,9 @@ class Worker:
         from autotune.trainer.group import process_group
         from autotune.trainer.run import run_job
 
+        # An engine is full of reference cycles, so the last job's tensors would still fill the device.
+        gc.collect()
+        torch.cuda.empty_cache()
         layout = job.recipe.layout
         started = time.monotonic()
         if deadline is not None:

@@ -7,15 +7,18 @@ from threading import current_thread, main_thread
 from typing import NoReturn
 
 
-class Terminated(KeyboardInterrupt):
-    """The process was asked to stop."""
+class Interruption:
+    """Remembers which signal came, since Ray replaces an exception raised inside its calls with its own."""
 
+    def __init__(self) -> None:
+        self.exit_status = 128 + signal.SIGINT
 
-def interrupt_on_sigterm() -> None:
-    def interrupt(*_: object) -> NoReturn:
-        raise Terminated
+    def catch_sigterm(self) -> None:
+        def interrupt(*_: object) -> NoReturn:
+            self.exit_status = 128 + signal.SIGTERM
+            raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, interrupt)
+        signal.signal(signal.SIGTERM, interrupt)
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Matrix operations, counted exactly."""
 
+import math
 from typing import NamedTuple
 
+from autotune.core.errors import InputError
 from autotune.core.layout import Layout
 from autotune.data.tokens import TokenStore
 from autotune.nn.architecture import Architecture
-from autotune.recipe.job import Job, Scoring
+from autotune.recipe.job import FINAL_SCORINGS, Job, Scoring
 from autotune.recipe.model import Recipe
 from autotune.techniques.stack import Stack
 
@@ -46,3 +48,15 @@ def scoring_flops(job: Job, store: TokenStore) -> float:
 def job_flops(job: Job, store: TokenStore) -> float:
     """The most a job can use."""
     return job.recipe.steps * Workload.of(job.recipe).step_flops + scoring_flops(job, store)
+
+
+def affordable_steps(recipe: Recipe, store: TokenStore, flops: float) -> int:
+    """The steps of a final run that leave enough for its scoring."""
+    scoring = scoring_flops(Job(recipe, store.folder, scorings=FINAL_SCORINGS), store)
+    step = Workload.of(recipe).step_flops
+    if flops < scoring + step:
+        raise InputError(
+            f"A budget of {flops:.3g} FLOPs is too small to start: one step and the scoring take "
+            f"{scoring + step:.3g}. Raise it."
+        )
+    return math.floor((flops - scoring) / step)

@@ -106,11 +106,11 @@ class Block(nn.Module):
     def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
         if self.pre_norm:
             x = x + self.attention(self.attention_norm(x), turns)
-            x = x + self.mlp(self.mlp_norm(x))
+            output: Tensor = x + self.mlp(self.mlp_norm(x))
         else:
             x = self.attention_norm(x + self.attention(x, turns))
-            x = self.mlp_norm(x + self.mlp(x))
-        return x
+            output = self.mlp_norm(x + self.mlp(x))
+        return output
 
 
 class Decoder(nn.Module):

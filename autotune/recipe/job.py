@@ -24,6 +24,9 @@ class Scoring:
         return whole if self.most_tokens is None else whole.sample(self.most_tokens, self.span)
 
 
+FINAL_SCORINGS = {"validation": Scoring("validation"), "test": Scoring("test")}
+
+
 @dataclass(frozen=True)
 class Job:
     recipe: Recipe
@@ -44,15 +47,22 @@ class Outcome:
     flops: float | None = None
     """None if the job died without saying."""
     seconds: float = 0.0
+    setup_seconds: float = 0.0
     step_seconds: float | None = None
-    """A typical step, leaving out the first."""
+    """The mean step, leaving out the first."""
     first_losses: tuple[float, ...] = ()
     scores: dict[str, float] = field(default_factory=dict)
+    scored_tokens: int = 0
     scoring_flops: float = 0.0
     scoring_seconds: float = 0.0
     saving_seconds: float = 0.0
 
+    @property
+    def ran_its_course(self) -> bool:
+        """Whether every rank left the job in good order."""
+        return self.status in ("finished", "diverged")
+
     def record(self) -> dict[str, object]:
         """What the journal keeps."""
-        kept = ("status", "error", "steps", "seconds", "step_seconds", "scores")
+        kept = ("status", "error", "steps", "seconds", "setup_seconds", "step_seconds", "scores", "scored_tokens")
         return {name: getattr(self, name) for name in kept}

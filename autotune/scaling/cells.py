@@ -45,8 +45,7 @@ def tuned_cells(runs: Runs, settings: dict[str, Floats]) -> Cells:
     failed = runs.failed
     groups = [rows for rows in groups if not failed[rows].all()]
     centres = (
-        [np.median(values[rows]) for rows in groups]
-        for values in (points.params, points.tokens, points.unique_tokens)
+        [np.median(values[rows]) for rows in groups] for values in (points.params, points.tokens, points.unique_tokens)
     )
     loss = [_tuned(runs.loss[rows], [values[rows] for values in settings.values()]) for rows in groups]
     return Cells(Points.of(*centres), np.array(loss), tuple(groups))

@@ -82,9 +82,7 @@ def _falls(cells: Cells) -> bool:
 def _gaps(points: Points, count: int) -> list[tuple[float, float]]:
     """Runs no larger than the largest, each as far as can be from all the others."""
     size, tokens = _largest(points)
-    options = np.array(
-        [(size / by_size, tokens / by_tokens) for by_size in (1, 2, 4) for by_tokens in (1, 3, 9)]
-    )
+    options = np.array([(size / by_size, tokens / by_tokens) for by_size in (1, 2, 4) for by_tokens in (1, 3, 9)])
     taken = points.logs[:, :2]
     for _ in range(count):
         distance = np.linalg.norm(np.log(options)[:, None] - taken, axis=2).min(axis=1)
@@ -102,6 +100,4 @@ def _span(values: Floats) -> float:
 
 
 def _listed(runs: list[tuple[float, float]]) -> str:
-    return " and ".join(
-        f"{format_count(size)} parameters x {format_count(tokens)} tokens" for size, tokens in runs
-    )
+    return " and ".join(f"{format_count(size)} parameters x {format_count(tokens)} tokens" for size, tokens in runs)

@@ -74,9 +74,9 @@ class Anchor:
 
 def log_loss(coefficients: Floats, anchor: Anchor, points: Points) -> Floats:
     """A row of log losses for each row of coefficients."""
-    level, floor, balance, exponent, skew, coupling, limit, overfit, by_repeats, by_size = _bounded(
-        coefficients
-    ).T[:, :, None]
+    level, floor, balance, exponent, skew, coupling, limit, overfit, by_repeats, by_size = _bounded(coefficients).T[
+        :, :, None
+    ]
     k = np.exp(coupling)
     size = np.log(points.params / anchor.params)
     data = np.log(effective_tokens(points.tokens, points.unique_tokens, np.exp(limit)) / anchor.tokens)

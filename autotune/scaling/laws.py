@@ -39,9 +39,7 @@ def fit_laws(runs: Runs) -> Laws:
     mixings = find_mixing(runs, cells, loss.trend(cells.points))
     notes = [str(mixing) for mixing in mixings]
     if runs.failed.any():
-        notes.append(
-            f"Counted as failed, having no loss: {_lines(runs, np.flatnonzero(runs.failed).tolist())}."
-        )
+        notes.append(f"Counted as failed, having no loss: {_lines(runs, np.flatnonzero(runs.failed).tolist())}.")
     odd = np.flatnonzero(np.abs(np.log(cells.loss) - loss.log_forecast(cells.points)[0]) > _ODD)
     if len(odd):
         best_rows = [rows[np.nanargmin(runs.loss[rows])] for rows in (cells.rows[cell] for cell in odd)]

@@ -49,10 +49,7 @@ def find_mixing(runs: Runs, cells: Cells, trend: Floats) -> list[Mixing]:
         # Each series' best run in each cell, against the law; NaN where it has none.
         best = np.array(
             [
-                [
-                    np.fmin.reduce(runs.loss[rows[labels[rows] == value]], initial=np.nan)
-                    for rows in cells.rows
-                ]
+                [np.fmin.reduce(runs.loss[rows[labels[rows] == value]], initial=np.nan) for rows in cells.rows]
                 for value in values
             ]
         )

@@ -49,9 +49,7 @@ def draw(laws: Laws, asked: Points) -> Figure:
     _draw_loss(left, laws, asked, sizes)
     _draw_errors(right, laws, sizes)
     ticks = np.geomspace(laws.cells.points.params.min(), laws.cells.points.params.max(), 5).tolist()
-    figure.colorbar(
-        right.collections[0], ax=right, label="parameters", ticks=ticks, format=_COUNTS
-    ).minorticks_off()
+    figure.colorbar(right.collections[0], ax=right, label="parameters", ticks=ticks, format=_COUNTS).minorticks_off()
     if laws.settings:
         bottom = grid[1].subgridspec(1, len(laws.settings))
         for index, (name, law) in enumerate(laws.settings.items()):
@@ -61,9 +59,7 @@ def draw(laws: Laws, asked: Points) -> Figure:
 
 def _draw_loss(axes: Axes, laws: Laws, asked: Points, sizes: LogNorm) -> None:
     known = laws.cells.points
-    axes.scatter(
-        known.flops, laws.cells.loss, c=known.params, norm=sizes, s=16, label="runs, tuned", zorder=2
-    )
+    axes.scatter(known.flops, laws.cells.loss, c=known.params, norm=sizes, s=16, label="runs, tuned", zorder=2)
     if not one_line_advice(known):
         reached = np.concatenate([known.flops, asked.flops])
         flops = np.geomspace(known.flops.min(), reached.max() * 2, 40)
@@ -108,9 +104,7 @@ def _draw_setting(axes: Axes, name: str, law: PowerLaw, asked: Points, sizes: Lo
     axes.set_title(f"{name} = {law}", fontsize=8.5)
     for axis in (axes.xaxis, axes.yaxis):
         steps = (1, 3) if np.ptp(np.log10(axis.get_data_interval())) < 2.5 else (1,)
-        axis.set(
-            major_locator=LogLocator(subs=steps), major_formatter=_COUNTS, minor_formatter=NullFormatter()
-        )
+        axis.set(major_locator=LogLocator(subs=steps), major_formatter=_COUNTS, minor_formatter=NullFormatter())
 
 
 def _draw_forecasts(axes: Axes, positions: Floats, intervals: list[Interval]) -> None:

@@ -197,6 +197,4 @@ def _tail_weights(inverse: Floats, residuals: Floats, noise: float, weights: Flo
 
 
 def _same_size(first: Points, second: Points) -> Floats:
-    return np.asarray(
-        np.round(first.logs[:, :1] / _SAME_SIZE) == np.round(second.logs[:, 0] / _SAME_SIZE), float
-    )
+    return np.asarray(np.round(first.logs[:, :1] / _SAME_SIZE) == np.round(second.logs[:, 0] / _SAME_SIZE), float)

@@ -15,7 +15,7 @@ from autotune.techniques.catalogue import CATALOGUE
 
 # A trial on each rung costs about this share of the search's allowance.
 _RUNGS = (1 / 80, 1 / 40, 1 / 18)
-_SIZES_AROUND_TRIAL = (-1, 0, 1, 2, 3)
+_SIZES_AROUND_TRIAL = (-2, -1, 0, 1)
 _SIZES_AROUND_FINAL = (0, -1, 1, -2, 2, -3, 3)
 # Below these a run learns little more than token frequencies, and says nothing of a real one.
 _FEWEST_STEPS = 16

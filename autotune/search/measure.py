@@ -57,6 +57,8 @@ class Gauge:
             outcome = self._probe(recipe)
             if outcome.status == "crashed":
                 raise RunError(f"Training fails here:\n{outcome.error}")
+            if outcome.status == "out_of_time":
+                raise RunError("The budget ran out in the model's first step. Raise --budget, or pin a smaller params.")
             if outcome.status != "out_of_memory":
                 return recipe, outcome.step_seconds or outcome.seconds
             error, layout, pins = str(outcome.error), recipe.layout, planner.space.pins

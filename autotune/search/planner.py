@@ -22,6 +22,9 @@ from autotune.tasks.shapes import Shape, nearest_shape, shapes
 from autotune.techniques.catalogue import SETTING_NAMES
 from autotune.techniques.stack import Stack
 
+# Smaller batches cost no more FLOPs, but are nearly all overhead in time.
+_SMALLEST_BATCH = 256
+
 
 @lru_cache(maxsize=4096)
 def _build(chosen: tuple[tuple[str, Value], ...], shape: Shape, seq_len: int) -> tuple[Architecture, Stack]:
@@ -65,7 +68,8 @@ class Planner:
         seq_len = self._seq_len(settings, system.ranks)
         chosen = {name: settings[name] for name in SETTING_NAMES if name in settings} | dict(system.techniques)
         architecture, stack = _build(tuple(chosen.items()), shape, seq_len)
-        rows = max(1, round(float(settings["batch_tokens"]) / seq_len / system.ranks))
+        batch = self.space.count("batch_tokens") or max(_SMALLEST_BATCH, float(settings["batch_tokens"]))
+        rows = max(1, round(batch / seq_len / system.ranks))
         micro = self.space.count("layout.micro_batch")
         for zero in [system.zero] if "layout.zero" in self.space.pins else range(system.zero, 4):
             fitting = tokens_that_fit(architecture, system.ranks, zero, self._memory) // seq_len

@@ -14,23 +14,26 @@ DIALS = ("batch_tokens", "seq_len", "lr", "weight_decay")
 MOST_EPOCHS = 8
 LEAST_UNIQUE_TOKENS_PER_PARAM = 2
 
-_TOKENS_PER_PARAM = 12.0
 _SMALLEST_BATCH = 512
 _LEAST_BPE_FLOPS = 2e11
 
 
 @dataclass(frozen=True)
 class Formula:
-    tokens_per_param: float = _TOKENS_PER_PARAM
     factors: Mapping[str, float] = field(default_factory=dict)
-    """How far each dial stands from its published rule."""
+    """How far each value stands from its rule."""
 
     @classmethod
     def through(cls, recipe: Recipe) -> "Formula":
         """The rules, moved so that they give this recipe at its own scale."""
         params, tokens = recipe.model.params, recipe.tokens or recipe.steps * recipe.batch_tokens
         settings = {**recipe.techniques, **{name: getattr(recipe, name) for name in DIALS}}
-        return cls(tokens / params, {name: settings[name] / _rule(name, params, tokens, settings) for name in DIALS})
+        factors = {name: settings[name] / _rule(name, params, tokens, settings) for name in DIALS}
+        return cls({"params": params / cls().params(tokens), **factors})
+
+    def params(self, tokens: float) -> float:
+        """The size that suits so many tokens. A very short run gains more from width than from length."""
+        return self.factors.get("params", 1.0) * tokens / min(12.0, 6 * math.sqrt(tokens / 2.2e6))
 
     def value(self, name: str, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
         return self.factors.get(name, 1.0) * _rule(name, params, tokens, settings)
@@ -38,10 +41,11 @@ class Formula:
 
 def _rule(name: str, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
     if name == "batch_tokens":
-        return float(max(_SMALLEST_BATCH, 0.58 * tokens**0.571))  # Step Law, arXiv 2503.04715
+        # Step Law (arXiv 2503.04715), raised a third: near the best, fewer and larger steps save time.
+        return float(max(_SMALLEST_BATCH, 0.77 * tokens**0.571))
     if name == "seq_len":
-        # Long context pays only once a model has learnt the short. This reaches 2048 at 10B tokens.
-        return float(min(2048, max(16, 2048 * (tokens / 1e10) ** 0.41)))
+        # Long context pays only once a model has learnt the short.
+        return float(min(2048, max(16, 42 * (tokens / 3e5) ** 0.45)))
     batch = float(settings["batch_tokens"])
     if name == "lr":
         return Stack.of({"optimizer": settings["optimizer"]}).optimizer.formula_lr(params, tokens, batch)
@@ -51,7 +55,7 @@ def _rule(name: str, params: float, tokens: float, settings: Mapping[str, Value]
 
 def choose_tokenizer(flops: float, corpus_bytes: int) -> str:
     """Bytes for a tiny budget or corpus; else a vocabulary that grows with the model it will serve."""
-    wanted = min(2048 * (flops / 2e13) ** 0.22, corpus_bytes / 2000, 65536)
+    wanted = min(4096 * (flops / 1e13) ** 0.2, corpus_bytes / 2000, 65536)
     if flops < _LEAST_BPE_FLOPS or wanted < 400:
         return "bytes"
     return f"bpe-{2 ** round(math.log2(wanted))}"

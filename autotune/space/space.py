@@ -22,6 +22,11 @@ _NUMBERS = {
     "layout.zero": (0, 3, True),
     "layout.micro_batch": (1, 2**20, True),
 }
+_ALSO_KNOWN_AS = {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    **{name: entry.settings[0] for name, entry in CATALOGUE.items() if entry.settings},
+}
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,8 @@ def _read(name: str, given: object) -> Value:
         return read_setting(name, given)
     if name in CATALOGUE and CATALOGUE[name].slot:
         raise InputError(f"{name} fills a slot. Set {CATALOGUE[name].slot}={name}.")
+    if name in _ALSO_KNOWN_AS:
+        raise InputError(f"Unknown setting {name!r}. Did you mean {_ALSO_KNOWN_AS[name]!r}?")
     if name not in _NUMBERS:
         raise unknown("setting", name, [*_NUMBERS, *SETTING_NAMES])
     low, high, whole = _NUMBERS[name]

@@ -13,8 +13,11 @@ _LINEAR = torch.nn.functional.linear
 
 
 def avoid_compiler() -> None:
-    """DeepSpeed would otherwise build its shared-memory collectives, which takes a minute and a compiler."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    """DeepSpeed would otherwise build its shared-memory collectives, which takes a minute and a compiler.
+
+    The table is replaced, not edited: reading it first would spend a second probing the compiler.
+    """
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
 def forget_engine() -> None:

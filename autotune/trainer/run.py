@@ -1,5 +1,7 @@
 """Runs one job on one rank: train, score, save."""
 
+import gc
+import importlib
 import math
 import time
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ from autotune.trainer.pace import Pace
 from autotune.trainer.watch import Watch
 
 _SLOW_DISK_BYTES_PER_SECOND = 50e6
+_STEPS_TO_LEARN_SOMETHING = 8
 
 
 def run_job(job: Job, started: float | None = None) -> Outcome:
@@ -30,6 +33,7 @@ def run_job(job: Job, started: float | None = None) -> Outcome:
     with open_engine(recipe, local_device(recipe.layout.device)) as engine:
         watch = Watch(job.curve_to if leads else None)
         batches = device_batches(recipe, store, engine.device, distributed.get_rank())
+        setup_seconds = time.monotonic() - started
         for step in train_steps(engine, batches, recipe.stack.lr_factor, _pace(job, store, started)):
             watch.see(step)
             if watch.divergence:
@@ -39,12 +43,19 @@ def run_job(job: Job, started: float | None = None) -> Outcome:
             error=watch.divergence,
             steps=watch.steps,
             flops=watch.steps * Workload.of(recipe).step_flops,
+            setup_seconds=setup_seconds,
             step_seconds=watch.step_seconds,
             first_losses=tuple(watch.first_losses),
         )
         if outcome.status == "finished":
             outcome = _finish(job, store, engine, outcome)
     return replace(outcome, seconds=time.monotonic() - started)
+
+
+def warm_up() -> None:
+    """Load what torch would otherwise load in the middle of the first job, spoiling its timing."""
+    importlib.import_module("torch._dynamo")
+    gc.freeze()  # the libraries' million objects would make every collection slow
 
 
 def device_batches(
@@ -72,18 +83,26 @@ def _finish(job: Job, store: TokenStore, engine: Engine, trained: Outcome) -> Ou
             save_model(weights, job.recipe.architecture, job.tokens, job.save_to)
     saved = time.monotonic()
     engine.eval()
-    scores = {name: _bits_per_byte(engine, job.recipe, scoring.text(store)) for name, scoring in job.scorings.items()}
+    texts = {name: scoring.text(store) for name, scoring in job.scorings.items()}
+    scores = {name: _bits_per_byte(engine, job.recipe, text) for name, text in texts.items()}
     flops = scoring_flops(job, store)
-    if not all(map(math.isfinite, scores.values())):
-        trained, scores = replace(trained, status="diverged", error="the held-out loss is not finite"), {}
+    if any(_learnt_nothing(job, trained, score, texts[name]) for name, score in scores.items()):
+        trained, scores = replace(trained, status="diverged", error="it ended no better than guessing"), {}
     return replace(
         trained,
         scores=scores,
         flops=(trained.flops or 0.0) + flops,
+        scored_tokens=scored_tokens(job.recipe.seq_len, store, job.scorings),
         scoring_flops=flops,
         saving_seconds=saved - began,
         scoring_seconds=time.monotonic() - saved,
     )
+
+
+def _learnt_nothing(job: Job, trained: Outcome, score: float, text: HeldOut) -> bool:
+    """A rate that is far too high can also leave a model dead, guessing evenly with a finite loss."""
+    guessing = math.log2(job.recipe.model.vocab_size) * (text.targets != IGNORED).sum() / text.size
+    return not math.isfinite(score) or (trained.steps >= _STEPS_TO_LEARN_SOMETHING and score > 0.999 * guessing)
 
 
 def _bits_per_byte(engine: Engine, recipe: Recipe, text: HeldOut) -> float:

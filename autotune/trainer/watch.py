@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 from autotune.core.jsonio import to_json
 from autotune.trainer.loop import Step
@@ -31,7 +31,7 @@ class Watch:
 
     @property
     def step_seconds(self) -> float | None:
-        return median(self._durations) if self._durations else None
+        return fmean(self._durations) if self._durations else None
 
     def see(self, step: Step) -> None:
         now = time.monotonic()
