@@ -15,9 +15,7 @@ def test_exact_runs_outvote_the_prior(true_loss):
     law = fit_loss_law(GRID, true_loss(GRID.params, GRID.tokens))
     assert law.forecast(FAR)[0].value == pytest.approx(true_loss(4e9, 8e10), rel=0.005)
     formula = law.formula
-    assert (formula.E, formula.alpha, formula.beta, formula.k) == pytest.approx(
-        (1.69, 0.34, 0.28, 1), rel=0.07
-    )
+    assert (formula.E, formula.alpha, formula.beta, formula.k) == pytest.approx((1.69, 0.34, 0.28, 1), rel=0.07)
 
 
 def test_the_printed_formula_is_the_law(true_loss):

@@ -11,9 +11,7 @@ from reports.scaling.write_up import write_up
 
 FOLDER = priors.HELD_OUT_FILE.parent
 RESULTS = json.loads((FOLDER / "results.json").read_bytes())
-HELD_OUT = {
-    name: Prior.from_json(each) for name, each in json.loads(priors.HELD_OUT_FILE.read_bytes()).items()
-}
+HELD_OUT = {name: Prior.from_json(each) for name, each in json.loads(priors.HELD_OUT_FILE.read_bytes()).items()}
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +35,7 @@ def test_forecasts_match_the_report(loaded, table):
         assert split.known.points.flops.max() * split.gap <= split.targets.flops.max() * 1.001
         law = fit_loss_law(split.known.points, split.known.loss, HELD_OUT[table])
         found = forecasts.score(law, split)
-        assert (found["error"], found["half_width"]) == pytest.approx(
-            (row["error"], row["half_width"]), abs=1e-3
-        )
+        assert (found["error"], found["half_width"]) == pytest.approx((row["error"], row["half_width"]), abs=1e-3)
 
 
 def test_the_published_chinchilla_refit_is_reproduced(loaded, published):

@@ -1,0 +1,7 @@
+# Llama's block, with the optimizer, schedule, size, batch and rate still searched.
+#   autotune --budget 1h --space search_spaces/llama_block.yaml
+norm: rmsnorm
+mlp: swiglu
+positions: rotary
+bias_free: true
+qk_norm: false

@@ -1,0 +1,77 @@
+"""The Python functions, inside one Ray session that the caller began."""
+
+import io
+import sys
+import time
+
+import pytest
+
+import autotune
+from autotune.api.display import Display
+from autotune.cluster.embedded import ray_session
+from autotune.core.devices import Devices
+from autotune.recipe.model import Forecast
+from tests.support import ROOT, make_ledger
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    with ray_session(Devices(2), tmp_path_factory.mktemp("logs")):
+        yield
+
+
+@pytest.fixture(scope="module")
+def searched(session, corpus_folder, tmp_path_factory):
+    return autotune.tune(
+        budget="4e10flops",
+        search_budget="300%",
+        data=corpus_folder,
+        space=ROOT / "search_spaces/llama_block.yaml",
+        no_train=True,
+        out=tmp_path_factory.mktemp("run"),
+        quiet=True,
+    )
+
+
+def test_no_train_stops_at_a_recipe_sized_for_the_whole_budget(searched):
+    assert (searched.status, searched.test) == ("searched", None)
+    assert searched.recipe.budget == "4e+10flops"
+    assert searched.recipe.techniques["mlp"] == "swiglu"
+    assert searched.recipe == autotune.Recipe.load(searched.folder)
+    assert searched.budget.spent <= 1.2e11
+    assert not (searched.folder / "model").exists()
+
+
+def test_another_budget_rescales_the_recipe_and_shows_what_changed(searched, tmp_path):
+    result = autotune.train(searched.recipe, budget="1.6e11flops", cpus=1, out=tmp_path, quiet=True)
+    assert 0.95 * 1.6e11 < result.budget.spent <= 1.6e11
+    assert result.recipe.tokens > searched.recipe.tokens
+    assert (result.recipe.techniques["mlp"], result.recipe.layout.dp, result.forecast) == ("swiglu", 1, None)
+    assert f"tokens {searched.recipe.tokens} -> {result.recipe.tokens}" in result.notes[-1]
+    assert autotune.load_model(tmp_path).architecture == result.recipe.architecture
+
+
+def test_no_search_trains_the_formula_recipe(session, corpus_folder, tmp_path):
+    result = autotune.tune(budget="2e10flops", data=[corpus_folder], no_search=True, out=tmp_path, quiet=True)
+    assert (result.status, result.trials, result.budget.search) == ("finished", 0, 0)
+    assert result.to_dict()["forecast"] == {"value": None, "low": None, "high": None}
+    assert autotune.evaluate(tmp_path).value == pytest.approx(result.test, rel=2e-3)
+
+
+def test_on_a_terminal_the_panel_shows_phase_budget_best_and_forecast(tmp_path, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    ledger = make_ledger(tmp_path, 1e12)
+    ledger.enter("search")
+    display = Display(ledger, tmp_path / "curve", quiet=False)
+    display.best, display.forecast = "2.5 so far", Forecast(value=2.0, low=1.9, high=2.1)
+    with display.running():
+        display.say("[bold]a file's name[/bold]")
+        while "Forecast" not in terminal.getvalue():
+            time.sleep(0.05)
+    for shown in ("search", "1e+12 FLOPs", "2.5 so far", "1.900 to 2.100", "[bold]a file's name[/bold]"):
+        assert shown in terminal.getvalue()

@@ -1,0 +1,137 @@
+"""Real Ray, real DeepSpeed, two CPU ranks."""
+
+import ipaddress
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from autotune.cluster.embedded import ray_session
+from autotune.core.devices import Devices
+from autotune.recipe.job import FINAL_SCORINGS, Job
+from autotune.search.controller import Controller
+from autotune.search.ladder import Ladder
+from autotune.search.study import open_study
+from tests.support import make_ledger, make_planner, make_recipe
+
+OPTIMIZERS = {
+    # A large eps keeps Adam from hiding a wrong gradient scale.
+    "adamw": {"optimizer": "adamw", "adamw.eps": 1e-3},
+    "adamw, clipped and tied": {
+        "optimizer": "adamw", "adamw.eps": 1e-3, "clipping": True, "clipping.norm": 0.1, "tied_embeddings": True,
+    },
+    "muon": {"muon.eps": 1e-3},
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    logs = tmp_path_factory.mktemp("logs")
+    with ray_session(Devices(2), logs):
+        from autotune.cluster.pool import open_pool
+
+        with open_pool(Devices(2), logs) as pool:
+            pool.wait_until_warm()
+            yield pool
+
+
+def worker_processes():
+    return [each for each in psutil.Process().children(recursive=True) if "ray::Worker" in " ".join(each.cmdline())]
+
+
+@pytest.mark.parametrize("zero", range(4))
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_two_ranks_match_one_at_every_zero_stage(pool, store, tmp_path, name, zero):
+    one, two = (
+        pool.run(Job(make_recipe(OPTIMIZERS[name], layout), store.folder, None, FINAL_SCORINGS, tmp_path / folder))
+        for folder, layout in {"one": {}, "two": {"dp": 2, "zero": zero, "micro_batch": 2, "grad_accum": 2}}.items()
+    )
+    assert (one.status, two.status) == ("finished", "finished"), two.error
+    assert two.first_losses == pytest.approx(one.first_losses, abs=5e-5)
+    assert two.scores == pytest.approx(one.scores, abs=5e-5)
+    weights = [load_file(tmp_path / folder / "model.safetensors") for folder in ("one", "two")]
+    torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_two_ranks_match_one_in_bf16(pool, store, zero):
+    one, two = (
+        pool.run(Job(make_recipe({"precision": "bf16"}, layout), store.folder))
+        for layout in ({}, {"dp": 2, "zero": zero, "micro_batch": 4})
+    )
+    assert two.first_losses == pytest.approx(one.first_losses, rel=0.01), two.error
+
+
+def test_zero_3_scores_when_the_ranks_have_unequal_shares(pool, store):
+    text = store.held_out["test"]
+    seq_len = next(length for length in range(100, 400) if text.padded_tokens(length) // length % 2)
+    one, two = (
+        pool.run(Job(make_recipe(layout=layout, seq_len=seq_len, steps=2), store.folder, scorings=FINAL_SCORINGS))
+        for layout in ({"micro_batch": 2}, {"dp": 2, "zero": 3, "micro_batch": 1})
+    )
+    assert two.scores == pytest.approx(one.scores, abs=1e-3), two.error
+
+
+def test_everything_listens_and_talks_on_loopback_only(pool, store):
+    job = Job(make_recipe(layout={"dp": 2}, steps=300), store.folder)
+    running = threading.Thread(target=pool.run, args=(job,))
+    running.start()
+    addresses = set()
+    while running.is_alive():
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            for connection in process.net_connections("inet"):
+                addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+        time.sleep(0.2)
+    assert addresses
+    assert [ip for ip in addresses if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
+    commands = [" ".join(process.cmdline()) for process in psutil.Process().children(recursive=True)]
+    assert not [command for command in commands if "dashboard/dashboard.py" in command]
+
+
+def search(pool, store, tmp_path, pins, spoil=lambda trial: trial):
+    from autotune.cluster.trials import run_trials
+
+    planner, ledger, seen = make_planner(store, pins), make_ledger(tmp_path, 1e13), []
+    ladder = Ladder(planner, 6e10, lambda _: 1e11)
+    policy = open_study(ladder, tmp_path / "study.log", 0)
+    controller = Controller(policy, ladder, planner, ledger, 1e10, lambda *ended: seen.append(ended))
+    next_trial = controller.next_trial
+    controller.next_trial = lambda: (trial := next_trial()) and spoil(trial)
+    run_trials(controller, pool)
+    assert ledger.spent == ledger.committed <= 1e10
+    return controller, seen
+
+
+def test_a_trial_may_have_several_ranks(pool, store, tmp_path):
+    controller, seen = search(pool, store, tmp_path, {"layout.dp": 2, "layout.zero": 1})
+    assert controller.finished == len(seen) > 1
+    assert {(trial.job.recipe.layout.dp, trial.job.recipe.layout.zero) for trial, _ in seen} == {(2, 1)}
+
+
+def test_a_crashed_trial_is_recorded_and_the_search_goes_on(pool, store, tmp_path):
+    def lose_the_data(trial):
+        return replace(trial, job=replace(trial.job, tokens=tmp_path / "gone")) if trial.name == "trial-0" else trial
+
+    controller, _ = search(pool, store, tmp_path, {}, lose_the_data)
+    assert [failure.status for failure in controller.failures] == ["crashed"]
+    assert "gone" in controller.failures[0].error
+    assert controller.finished > 1
+
+
+@pytest.mark.parametrize(("blow", "status"), [(signal.SIGKILL, "crashed"), (signal.SIGSTOP, "out_of_time")])
+def test_a_dead_or_hung_rank_fails_its_job_and_the_pool_recovers(pool, store, blow, status):
+    from autotune.cluster.pool import Deadline
+
+    short = Job(make_recipe(layout={"dp": 2}), store.folder)
+    expected = pool.run(short)
+    threading.Timer(1.0, os.kill, (worker_processes()[0].pid, blow)).start()
+    now = time.monotonic()
+    deadline = Deadline(now + 600, now + (4 if blow == signal.SIGSTOP else 600))
+    assert pool.run(replace(short, recipe=short.recipe.replace(steps=10**9)), deadline).status == status
+    assert pool.run(short).first_losses == expected.first_losses

@@ -1,0 +1,31 @@
+import argparse
+import difflib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from autotune.data.prepare import prepare
+from autotune.data.sources import survey
+
+os.environ.update(GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", HF_HUB_OFFLINE="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_cache(tmp_path_factory):
+    os.environ["AUTOTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus_folder(tmp_path_factory):
+    """About 180 kB of real text that every Python has."""
+    folder = tmp_path_factory.mktemp("corpus")
+    for module in (argparse, difflib):
+        shutil.copyfile(module.__file__, folder / f"{Path(module.__file__).stem}.txt")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def store(corpus_folder, data_cache):
+    return prepare(survey([str(corpus_folder)]), "bytes")

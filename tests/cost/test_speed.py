@@ -1,0 +1,29 @@
+import pytest
+
+from autotune.cost.flops import Workload
+from autotune.cost.speed import SpeedModel
+from autotune.tasks.shapes import Shape
+from tests.support import make_recipe
+
+
+def workload(width, rows):
+    shape = Shape(width=width, layers=2, heads=2, vocab_size=264)
+    return Workload.of(make_recipe(layout={"micro_batch": rows}, model=shape))
+
+
+def test_one_measurement_moves_every_prediction():
+    speed, small, large = SpeedModel("cpu"), workload(32, 8), workload(128, 64)
+    before = speed.step_seconds(large)
+    speed.observe(small, 5 * speed.step_seconds(small))
+    assert speed.step_seconds(large) == pytest.approx(5 * before, rel=0.2)
+
+
+def test_several_tell_overhead_from_work():
+    def true_seconds(each):
+        return 0.05 + each.step_flops / 200e9
+
+    speed = SpeedModel("cpu")
+    for each in (workload(width, rows) for width in (32, 64, 256) for rows in (4, 32, 256)):
+        speed.observe(each, true_seconds(each))
+    for unseen in (workload(48, 8), workload(320, 256)):
+        assert speed.step_seconds(unseen) == pytest.approx(true_seconds(unseen), rel=0.2)

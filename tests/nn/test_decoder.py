@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from autotune.nn.decoder import Decoder
+from autotune.nn.head import Head
+from autotune.techniques.catalogue import CATALOGUE
+from autotune.techniques.model import BlockChange
+from tests.support import make_recipe, selecting
+
+BLOCK_CHANGES = [entry for entry in CATALOGUE.values() if issubclass(entry, BlockChange)]
+
+
+def trained_looking(techniques):
+    """Zero-initialised outputs would hide any leak."""
+    torch.manual_seed(0)
+    model = Decoder(make_recipe(techniques).architecture)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("entry", BLOCK_CHANGES, ids=lambda entry: entry.name)
+def test_no_position_sees_the_future(entry, fused):
+    model = trained_looking(selecting(entry) | {"fused_attention": fused})
+    tokens = torch.randint(256, (2, 16))
+    for position in (1, 9, 15):
+        changed = tokens.clone()
+        changed[:, position] = (changed[:, position] + 1) % 256
+        before, after = model(tokens), model(changed)
+        assert torch.equal(before[:, :position], after[:, :position])
+        assert not torch.allclose(before[:, -1], after[:, -1])
+
+
+def test_fused_attention_changes_no_result():
+    tokens = torch.randint(256, (2, 16))
+    fused, plain = (trained_looking({"fused_attention": on})(tokens) for on in (True, False))
+    torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_the_chunked_loss_and_its_gradients_are_torchs():
+    torch.manual_seed(0)
+    head, hidden = Head(16, 4096, bias=False), torch.randn(3, 100, 16, requires_grad=True)
+    targets = torch.randint(4096, (3, 100))
+    targets[1, 20:50] = -100
+    expected = functional.cross_entropy(head(hidden).flatten(0, 1), targets.flatten(), reduction="sum")
+    loss = head(hidden, targets)
+    torch.testing.assert_close(loss, expected)
+    wanted = (hidden, head.weight)
+    torch.testing.assert_close(torch.autograd.grad(loss / 7, wanted), torch.autograd.grad(expected / 7, wanted))
+    with torch.no_grad():
+        torch.testing.assert_close(head(hidden, targets), expected)

@@ -1,0 +1,47 @@
+"""The files that users copy or run, outside the package."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import autotune
+from autotune.cli.main import build_app
+from autotune.core.budget import parse_budget
+from autotune.recipe.job import FINAL_SCORINGS, Job
+from autotune.space.space import read_space
+from tests.support import ROOT, make_planner, make_recipe, run_here
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("search_spaces/*")), ids=lambda file: file.name)
+def test_a_ready_space_gives_a_recipe_that_learns(file, store):
+    space = read_space(file, ())
+    planner = make_planner(store, space.pins | space.narrowed)
+    recipe = planner.recipe(planner.shapes[1], 1e4, {}, planner.on_ranks(1))
+    assert recipe.techniques.items() >= space.pins.items()
+    losses = run_here(Job(recipe, store.folder)).first_losses
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_the_launcher_script_trains_a_recipe_without_ray(store, corpus_folder, tmp_path):
+    recipe = make_recipe(data={"sources": [str(corpus_folder)], "tokenizer": "bytes"})
+    recipe.save(tmp_path / "recipe.yaml")
+    command = [sys.executable, ROOT / "trainer/train.py", "recipe.yaml", "--out", "run"]
+    environment = os.environ | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    expected = run_here(Job(recipe, store.folder, scorings=FINAL_SCORINGS)).scores["test"]
+    assert autotune.evaluate(tmp_path / "run").value == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_slurm_template_makes_a_valid_command_that_ends_inside_its_time_limit(tmp_path):
+    (tmp_path / "autotune").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "autotune").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    script = ROOT / "cluster/one_node.sbatch"
+    printed = subprocess.check_output(["bash", script, "my corpus"], env=environment, text=True)
+    options = build_app().parse_args(printed.splitlines())[1].arguments
+    assert (options["data"], options["gpus"]) == (["my corpus"], 8)
+    assert "--time=24:00:00" in script.read_text()
+    assert parse_budget(options["budget"]).amount < 86400

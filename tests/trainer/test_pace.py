@@ -1,0 +1,36 @@
+import pytest
+
+from autotune.trainer.pace import Pace
+
+
+def simulate(steps, deadline, step_seconds, scoring_steps=0.0):
+    """Each step's fraction spent, and the time at which training ends."""
+    now = [0.0]
+    pace = Pace(steps, deadline, scoring_steps, lambda: now[0])
+    fractions = [pace.start()]
+    while fractions[-1] < 1:
+        now[0] += step_seconds(now[0])
+        fractions.append(pace.advance())
+    return fractions[:-1], now[0]
+
+
+def test_without_a_deadline_the_steps_are_exact():
+    assert simulate(4, None, lambda _: 1.0)[0] == [0.125, 0.375, 0.625, 0.875]
+
+
+@pytest.mark.parametrize("slowdown", [0.4, 1, 3])
+def test_decay_and_scoring_end_at_the_deadline_whatever_the_machine_does(slowdown):
+    fractions, ended = simulate(10**9, 100.0, lambda now: 0.1 * (slowdown if now > 50 else 1), scoring_steps=30)
+    assert fractions == sorted(fractions)
+    assert fractions[-1] > 0.99
+    assert 97 < ended + 30 * 0.1 * slowdown / 3 <= 100
+
+
+def test_a_step_limit_that_comes_first_decays_in_full():
+    fractions, ended = simulate(50, 100.0, lambda _: 0.1)
+    assert (len(fractions), fractions[-1], ended) == (50, 0.99, pytest.approx(5.0))
+
+
+def test_a_slow_first_step_does_not_end_the_run():
+    fractions, _ = simulate(10**9, 20.0, lambda now: 0.1 if now else 3.0, scoring_steps=50)
+    assert len(fractions) > 100
