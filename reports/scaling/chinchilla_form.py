@@ -32,9 +32,7 @@ def fit_chinchilla_form(points: Points, loss: Floats) -> dict[str, float]:
 
     # The smooth stand-in for Huber's loss finds the basin far sooner; the true loss then finishes.
     basins = [solve(np.array(start, dtype=float), loss="soft_l1", max_nfev=150) for start in _STARTS]
-    _, x = solve(
-        min(basins, key=lambda each: each[0])[1], loss="huber", ftol=1e-14, gtol=1e-14, max_nfev=5000
-    )
+    _, x = solve(min(basins, key=lambda each: each[0])[1], loss="huber", ftol=1e-14, gtol=1e-14, max_nfev=5000)
     return dict(zip(("e", "a", "b", "alpha", "beta"), map(float, [*np.exp(x[:3]), *x[3:]]), strict=True))
 
 

@@ -50,9 +50,7 @@ def score_split(split: tables.Split, prior: Prior) -> dict[str, Any]:
 
 
 def score_five_runs(split: tables.Split, prior: Prior) -> dict[str, Any]:
-    scores = [
-        score(fit_loss_law(cells.points, cells.loss, prior), split) for cells in _five_runs(split.known)
-    ]
+    scores = [score(fit_loss_law(cells.points, cells.loss, prior), split) for cells in _five_runs(split.known)]
     return {
         "table": split.table,
         **{key: float(np.mean([each[key] for each in scores])) for key in scores[0]},
@@ -82,9 +80,7 @@ def score_settings(runs: Runs, names: tuple[str, ...]) -> dict[str, float]:
         known = tables.cells_of(seen)
         laws = {name: law for name in names if (law := fit_optimum(known, seen.column(name), seen.loss))}
         if len(laws) == len(names) and len(rows) >= 3:
-            offsets = [
-                np.log(runs.column(name)[rows] / law.forecast(target)[0].value) for name, law in laws.items()
-            ]
+            offsets = [np.log(runs.column(name)[rows] / law.forecast(target)[0].value) for name, law in laws.items()]
             nearest = rows[np.argmin(np.linalg.norm(offsets, axis=0))]
             regrets.append(runs.loss[nearest] / np.min(runs.loss[rows]) - 1)
     return {"cells": len(regrets), "mean": float(np.mean(regrets)), "worst": float(np.max(regrets))}

@@ -46,9 +46,7 @@ def learn(corpus: list[list[Cells]], tilt: float) -> Prior:
     # One table gives a centre but no spread, so half of the vague spread is kept.
     centres = np.mean([_moments(cells, prior)[0] for cells in repeating], axis=0)
     centre = dict(zip(COEFFICIENTS, centres, strict=True))
-    return _believing(
-        prior, {name: (centre[name], VAGUE.beliefs[name][1] / 2) for name in REPEAT_COEFFICIENTS}
-    )
+    return _believing(prior, {name: (centre[name], VAGUE.beliefs[name][1] / 2) for name in REPEAT_COEFFICIENTS})
 
 
 def _believing(prior: Prior, beliefs: dict[str, tuple[float, float]]) -> Prior:
@@ -65,9 +63,9 @@ def _moments(cells: Cells, prior: Prior) -> tuple[Floats, Floats]:
 def interval_scores(split: tables.Split, prior: Prior) -> Floats:
     """For each drift, the 90% interval's width plus twenty times any miss: a proper score, best when low."""
     law = fit_loss_law(split.known.points, split.known.loss, prior)
-    means, deviations = np.array(
-        [replace(law, drift=drift).log_forecast(split.targets) for drift in _DRIFTS]
-    ).swapaxes(0, 1)
+    means, deviations = np.array([replace(law, drift=drift).log_forecast(split.targets) for drift in _DRIFTS]).swapaxes(
+        0, 1
+    )
     misses = np.maximum(np.abs(np.log(split.outcomes) - means) - Z_90 * deviations, 0)
     return np.asarray(np.mean(2 * Z_90 * deviations + 20 * misses, axis=1))
 
@@ -108,9 +106,7 @@ def main() -> None:
     every = frozenset(loaded)
     shipped = choose(every, splits, learn_from)
     _SHIPPED_FILE.write_text(json.dumps(asdict(shipped)) + "\n", encoding="utf-8")
-    held_out = [
-        f'"{name}": {json.dumps(asdict(choose(every - {name}, splits, learn_from)))}' for name in loaded
-    ]
+    held_out = [f'"{name}": {json.dumps(asdict(choose(every - {name}, splits, learn_from)))}' for name in loaded]
     HELD_OUT_FILE.write_text("{\n" + ",\n".join(held_out) + "\n}\n", encoding="utf-8")
 
 

@@ -66,9 +66,7 @@ def splits(table: str, series: dict[str, Runs]) -> Iterator[Split]:
                 require_enough(known)
             except InputError:
                 continue
-            yield Split(
-                table, name, gap, known, _rows(table, small), *_rows(table, runs.take(runs.flops >= top / 2))
-            )
+            yield Split(table, name, gap, known, _rows(table, small), *_rows(table, runs.take(runs.flops >= top / 2)))
 
 
 def _rows(table: str, runs: Runs) -> tuple[Points, Floats]:

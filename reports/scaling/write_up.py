@@ -104,10 +104,7 @@ def write_up(results: dict[str, Any]) -> str:
         ),
         chinchilla=_table(
             ("Fit", "E", "A", "B", "a", "b"),
-            (
-                (name, *(f"{value:.4g}" for value in fit.values()))
-                for name, fit in results["chinchilla"].items()
-            ),
+            ((name, *(f"{value:.4g}" for value in fit.values())) for name, fit in results["chinchilla"].items()),
         ),
     )
 

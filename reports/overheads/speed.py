@@ -1,0 +1,96 @@
+"""What the trainer costs over a plain torch loop, and how long `--help` takes.
+
+python -m reports.overheads.speed
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from autotune.core.layout import Layout
+from autotune.data.prepare import prepare
+from autotune.data.sources import survey
+from autotune.data.tokens import TokenStore
+from autotune.recipe.job import Job
+from autotune.recipe.model import Data, Recipe
+from autotune.tasks.shapes import Shape
+from autotune.techniques.stack import formula_settings
+from autotune.trainer.engine import build
+from autotune.trainer.group import process_group
+from autotune.trainer.run import device_batches, run_job
+from reports.live.runs import machine
+
+# width, layers, batch tokens, steps: a large trial, a 5-minute run's model, and a larger one.
+SIZES = [(32, 2, 1024, 30), (96, 3, 2048, 10), (192, 5, 2048, 5)]
+PAIRS = 15
+
+
+def plain_step_seconds(recipe: Recipe, store: TokenStore) -> float:
+    """The same model, optimizer and batches, with no DeepSpeed, schedule or bookkeeping."""
+    device = torch.device("cpu")
+    model, optimizer = build(recipe, device)
+    batches, ends = device_batches(recipe, store, device, 0), []
+    for _ in range(recipe.steps):
+        model(*next(batches)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.monotonic())
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
+def trainer_step_seconds(recipe: Recipe, store: TokenStore) -> float:
+    with process_group("cpu"):
+        return run_job(Job(recipe, store.folder)).step_seconds or 0.0
+
+
+def help_seconds() -> float:
+    began = time.monotonic()
+    subprocess.run([Path(sys.executable).with_name("autotune"), "--help"], capture_output=True, check=True)
+    return time.monotonic() - began
+
+
+def main() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    helps = [help_seconds() for _ in range(20)]
+    store, rows = prepare(survey([]), "bpe-2048"), []
+    for width, layers, batch, steps in SIZES:
+        recipe = Recipe(
+            budget="1m",
+            data=Data(tokenizer="bpe-2048"),
+            model=Shape(width=width, layers=layers, heads=width // 32, vocab_size=store.vocab_size),
+            seq_len=64,
+            batch_tokens=batch,
+            lr=0.02,
+            weight_decay=0.05,
+            steps=steps,
+            techniques=formula_settings(),
+            layout=Layout(micro_batch=batch // 64),
+        )
+        pairs = [(plain_step_seconds(recipe, store), trainer_step_seconds(recipe, store)) for _ in range(PAIRS)]
+        low, middle, high = statistics.quantiles([plain / ours for plain, ours in pairs], n=4)
+        step = 1e3 * statistics.median(plain for plain, _ in pairs)
+        rows.append(f"| {recipe.model.params:,} | {batch} | {step:.0f} | {middle:.1%} | {low:.1%} to {high:.1%} |")
+    lines = [
+        "# Overheads",
+        "",
+        f"Measured by `python -m reports.overheads.speed` on {machine()}.",
+        "",
+        "The trainer's speed on one rank and one thread, as a share of a plain torch loop's with the same model,",
+        f"optimizer and batches (target: 95%). The two take turns, {PAIRS} times, in fp32.",
+        "",
+        "| Parameters | Batch tokens | Plain step, ms | Median share | Middle half |",
+        "|---|---|---|---|---|",
+        *rows,
+        "",
+        f"`autotune --help` takes {statistics.median(helps):.2f} s (median of 20; target: 0.5 s).",
+    ]
+    Path(__file__).with_name("speed.md").write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main()
