@@ -37,7 +37,9 @@ if TYPE_CHECKING:
     from autotune.cluster.pool import Pool
 
 # The policy stops sooner when more trials are worth less than the training they displace.
-_MOST_SEARCH_SHARE = 0.2
+_MOST_SEARCH_SHARE = 1 / 8
+# A very short run may give more, or starting the trials would take all of it.
+_SHORT_SEARCH_SECONDS, _SHORT_SEARCH_SHARE = 12.0, 0.2
 _SLOW_TOKENIZER_BYTES_PER_CORE_SECOND = 1.5e6
 _MOST_TOKENIZING_SHARE = 0.15
 
@@ -147,7 +149,9 @@ class _Tuning:
     def search_allowance(self) -> float:
         run = self.run
         if run.allowances.search is None:
-            return _MOST_SEARCH_SHARE * min(run.ledger.left - run.closing, self.planner.useful_cost())
+            usable = min(run.ledger.left - run.closing, self.planner.useful_cost())
+            short = min(_SHORT_SEARCH_SECONDS, _SHORT_SEARCH_SHARE * usable) if run.timed else 0.0
+            return max(_MOST_SEARCH_SHARE * usable, short)
         # A search budget also pays for all that came before it, and for confirming its choice.
         return min(0.975 * run.allowances.search - run.ledger.spent, 2 * self.planner.useful_cost())
 

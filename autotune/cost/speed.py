@@ -15,6 +15,7 @@ _PLAIN_BLOCK_PASSES = 10.0
 _THREAD_SCALING = 0.75
 _RATE_SPREAD = 0.6
 _COMMON_SPREAD = 3.0
+_MOST_WEIGHT = 8.0
 _TIMING_NOISE = 0.15
 
 
@@ -52,8 +53,10 @@ class SpeedModel:
     def step_seconds(self, workload: Workload) -> float:
         return float(_terms(workload) @ self._rates)
 
-    def observe(self, workload: Workload, step_seconds: float, weight: float = 1.0) -> None:
+    def observe(self, workload: Workload, step_seconds: float, steps: int = 1) -> None:
         """Refit the logarithms of the rates, which keeps them positive, by Gauss-Newton."""
+        # A machine's speed wanders, so a longer measurement counts for more, up to a point.
+        weight = min(_MOST_WEIGHT, max(0.5, steps * step_seconds))
         self._seen.append((_terms(workload), step_seconds, weight))
         terms, seconds, weights = (np.array(column) for column in zip(*self._seen, strict=True))
         # A machine is mostly faster or slower all round, so the rates share most of their uncertainty.

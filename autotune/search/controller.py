@@ -15,7 +15,7 @@ from autotune.search.problem import Observation, Policy, Proposal, Recommendatio
 
 GRACE_SECONDS = 0.7
 """Between the moment a trial must wind up and the moment it is killed."""
-_SLOWER_THAN_PREDICTED = 1.2
+_DEARER_THAN_PREDICTED = 1.1
 _MOST_FAILURES_BEFORE_A_SUCCESS = 6
 _FEWEST_USEFUL_STEPS = 8
 # How far a small validation subset may stand from the whole split, when no trial could afford both.
@@ -59,28 +59,33 @@ class Controller:
         """None means stop if `stop_reason` is set, and otherwise to ask again after a result."""
         if self.stop_reason or self._awaiting_result:
             return None
-        left = self._allowance - self.spent
+        left = self._allowance - self.spent - (GRACE_SECONDS if self._planner.timed else 0.0)
+        for_rungs = left - self._ladder.rehearsal_cost
         if self._planner.timed:
-            # One worker must finish it alone, with time in hand for being slower than predicted.
-            left = (left - GRACE_SECONDS) / self._planner.devices.workers / _SLOWER_THAN_PREDICTED
-        answer = self._policy.ask(self.spent, max(0.0, left))
-        if isinstance(answer, Proposal):
-            return self._launch(answer)
-        if isinstance(answer, Stop) or not self._running:
-            self._stop(answer.reason if answer else "No further trial can run.")
-        self._awaiting_result = True
-        return None
+            for_rungs /= self._planner.devices.workers  # one worker must finish it alone
+        answer = self._policy.ask(self.spent, max(0.0, for_rungs))
+        if isinstance(answer, Proposal) and (trial := self._launch(answer, left)):
+            return trial
+        if self._running:
+            self._awaiting_result = True
+            return None
+        self._stop(answer.reason if isinstance(answer, Stop) else "The search's allowance is spent.")
+        return self._rehearse(left) if self.finished else None
 
-    def _launch(self, proposal: Proposal) -> Trial | None:
+    def _rehearse(self, left: float) -> Trial | None:
+        scale = self._ladder.rehearsal_scale(min(self._ladder.rehearsal_cost, left) / _DEARER_THAN_PREDICTED)
+        proposal = self._policy.rehearse(scale, self.spent) if scale else None
+        return self._launch(proposal, left) if proposal else None
+
+    def _launch(self, proposal: Proposal, left: float) -> Trial | None:
         planner, ladder, scale = self._planner, self._ladder, proposal.scale
         recipe = planner.recipe(ladder.shape(scale), scale.tokens, proposal.settings, ladder.system(scale))
         if recipe is None:
             raise RunError(f"The search proposed settings that cannot run: {dict(proposal.settings)}")
         job = Job(recipe, planner.store.folder, scorings=ladder.scorings(scale))
         flops = job_flops(job, planner.store)
-        if not planner.timed and flops > self._allowance - self.spent:
-            self._policy.tell(proposal.number, Observation(scale, proposal.settings, "crashed", None, 0.0))
-            self._stop("The search's allowance is spent.")
+        if not planner.timed and flops > left:
+            self._policy.withdraw(proposal.number)
             return None
         trial = self._running[f"trial-{proposal.number}"] = Trial(f"trial-{proposal.number}", job, proposal)
         self._ledger.reserve(trial.name, flops, reason=proposal.reason, recipe=recipe.model_dump(mode="json"))
@@ -97,7 +102,7 @@ class Controller:
             outcome = Outcome("out_of_time", "the search's time ran out", outcome.steps, outcome.flops)
         self._ledger.settle(name, outcome.flops, **outcome.record())
         if outcome.step_seconds:
-            planner.speed.observe(Workload.of(recipe), outcome.step_seconds)
+            planner.speed.observe(Workload.of(recipe), outcome.step_seconds, outcome.steps)
         scale, loss = trial.proposal.scale, outcome.scores.get("subset")
         if loss is not None:
             self.finished += 1
@@ -113,8 +118,11 @@ class Controller:
             cost = outcome.seconds * recipe.layout.dp / planner.devices.workers
         else:
             cost = outcome.flops or trial.proposal.cost
-        status = "crashed" if outcome.status == "out_of_time" else outcome.status
-        self._policy.tell(trial.proposal.number, Observation(scale, trial.proposal.settings, status, loss, cost))
+        if outcome.status == "out_of_time":
+            self._policy.withdraw(trial.proposal.number)
+        else:
+            seen = Observation(scale, trial.proposal.settings, outcome.status, loss, cost)
+            self._policy.tell(trial.proposal.number, seen)
         if not self.finished and len(self.failures) >= _MOST_FAILURES_BEFORE_A_SUCCESS:
             self._stop("No trial has worked.")
         self._on_result(trial, outcome)

@@ -14,7 +14,9 @@ from autotune.tasks.shapes import Shape
 from autotune.techniques.catalogue import CATALOGUE
 
 # A trial on each rung costs about this share of the search's allowance.
-_RUNGS = (1 / 80, 1 / 40, 1 / 18)
+_RUNGS = (1 / 64, 1 / 28, 1 / 12)
+# The search ends with one larger run of its best recipe, which costs the lesser of these shares.
+_REHEARSAL_OF_SEARCH, _REHEARSAL_OF_FINAL = 0.35, 0.08
 _SIZES_AROUND_TRIAL = (-2, -1, 0, 1)
 _SIZES_AROUND_FINAL = (0, -1, 1, -2, 2, -3, 3)
 # Below these a run learns little more than token frequencies, and says nothing of a real one.
@@ -24,6 +26,7 @@ _FEWEST_TOKENS = 12_000
 _LONGEST_TRIAL = 1 / 5
 # Scoring a token costs a third of training on it, so this keeps scoring under a tenth of a trial.
 _SCORED_SHARE = 0.27
+_WIDER_SAMPLE = 6
 _SECONDS_BETWEEN_TRIALS = 0.2
 
 # name: (spread, curvature)
@@ -38,22 +41,22 @@ _BOWLS = {
 class Ladder:
     def __init__(self, planner: Planner, search_allowance: float, final_allowance: Callable[[float], float]) -> None:
         """`final_allowance` says what the final run gets once the search has spent so much."""
-        self._planner, self._search_allowance, self._final_allowance = (
-            planner,
-            search_allowance,
-            final_allowance,
-        )
+        self._planner, self._final_allowance = planner, final_allowance
         self.unique_tokens = float(planner.store.train_tokens)
         self.choices = [_choice(name, values) for name, values in planner.space.choices().items() if len(values) > 1]
         self.dials = [self._dial(name) for name in DIALS if name not in planner.space.pins]
         self._by_params = {shape.params: shape for shape in planner.shapes}
         formula = planner.final_shape(final_allowance(0.0))
         self._final_shapes = _around(planner.useful_shapes(), formula, _SIZES_AROUND_FINAL)
+        self._smaller = [shape for shape in planner.shapes if shape.params <= formula.params]
         self._systems: dict[Scale, System] = {}
-        smaller = [shape for shape in planner.shapes if shape.params <= formula.params]
-        self._longest_seq_len = 0
         for share in _RUNGS:
-            self._add_rung(share, smaller)
+            self._add_rung(share * search_allowance, share)
+        self._rungs = list(self._systems)
+        self.rehearsal_cost = min(_REHEARSAL_OF_SEARCH * search_allowance, _REHEARSAL_OF_FINAL * final_allowance(0.0))
+        self.rehearsal_scale(self.rehearsal_cost)
+        lengths = [workload.architecture.seq_len for scale in self._systems if (workload := self._workload(scale, {}))]
+        self._longest_seq_len = max(lengths, default=0) * (1 if "seq_len" in planner.space.pins else 2)
         scored = int(_SCORED_SHARE * min((scale.tokens for scale in self._systems), default=0))
         self._subset = Scoring("validation", scored, self._longest_seq_len)
 
@@ -65,35 +68,40 @@ class Ladder:
         per_choice = "optimizer" if name == "lr" and any(each.name == "optimizer" for each in self.choices) else None
         return Dial(name, partial(rule, name), *_BOWLS[name], can_diverge=name == "lr", per_choice=per_choice)
 
-    def _add_rung(self, share: float, options: list[Shape]) -> None:
+    def _add_rung(self, cost: float, share: float) -> None:
         planner, workers = self._planner, self._planner.devices.workers
         wanted = 2 ** math.ceil(math.log2(max(1.0, share * workers / _LONGEST_TRIAL)))
+        pinned = planner.space.count("layout.dp")
         # With a pinned batch, not every number of ranks divides it; with a large model, not every one fits.
-        counts = [planner.space.count("layout.dp")] if "layout.dp" in planner.space.pins else range(wanted, workers + 1)
-        for ranks in filter(None, counts):
-            system = planner.on_ranks(ranks)
-            allowance = share * self._search_allowance * (workers / ranks if planner.timed else 1)
-            if centre := planner.formula_shape(options, system, allowance):
-                for shape in _around(options, centre, _SIZES_AROUND_TRIAL):
-                    scale = Scale(shape.params, round(planner.tokens_for(shape, {}, system, allowance)))
-                    self._add_scale(scale, system)
+        for ranks in [pinned] if pinned else range(wanted, workers + 1):
+            allowance = cost * (workers / ranks if planner.timed else 1)
+            if self._add_scales(planner.on_ranks(ranks), allowance, _SIZES_AROUND_TRIAL):
                 return
 
-    def _add_scale(self, scale: Scale, system: System) -> None:
-        planner = self._planner
-        if scale.tokens < _FEWEST_TOKENS:
-            return
-        workload = planner.workload(self.shape(scale), planner.complete(scale.params, scale.tokens, {}), system)
-        if workload and scale.tokens >= _FEWEST_STEPS * workload.batch_tokens:
-            self._systems[scale] = system
-            room = 1 if "seq_len" in planner.space.pins else 4
-            self._longest_seq_len = max(self._longest_seq_len, room * workload.architecture.seq_len)
+    def rehearsal_scale(self, cost: float) -> Scale | None:
+        """One run on the final run's own devices, if it would be larger than any on the rungs."""
+        training = cost / (1 + _SCORED_SHARE / 3)
+        added = self._add_scales(self._planner.system, training, (0,)) if cost > 0 else []
+        largest = max((scale.params * scale.tokens for scale in self._rungs), default=0.0)
+        return next((scale for scale in added if scale.params * scale.tokens > largest), None)
+
+    def _add_scales(self, system: System, allowance: float, sizes: Sequence[int]) -> list[Scale]:
+        planner, added = self._planner, []
+        centre = planner.formula_shape(self._smaller, system, allowance)
+        for shape in _around(self._smaller, centre, sizes) if centre else []:
+            tokens = round(planner.tokens_for(shape, {}, system, allowance))
+            workload = planner.workload(shape, planner.complete(shape.params, max(tokens, 1), {}), system)
+            if workload and tokens >= max(_FEWEST_TOKENS, _FEWEST_STEPS * workload.batch_tokens):
+                added.append(Scale(shape.params, tokens))
+                self._systems.setdefault(added[-1], system)
+        return added
 
     def scorings(self, scale: Scale) -> dict[str, Scoring]:
-        """Every trial scores one subset. Those that can afford to also score all, to show how the two differ."""
-        whole = len(self._planner.store.held_out["validation"])
-        if whole + (self._subset.most_tokens or 0) <= _SCORED_SHARE * scale.tokens:
-            return {"subset": self._subset, "validation": Scoring("validation")}
+        """Every trial scores one subset. Those that can afford to also score more, to show how the two differ."""
+        subset, whole = self._subset.most_tokens or 0, len(self._planner.store.held_out["validation"])
+        spare = int(_SCORED_SHARE * scale.tokens) - subset
+        if spare >= min(whole, _WIDER_SAMPLE * subset):
+            return {"subset": self._subset, "validation": Scoring("validation", spare, self._longest_seq_len)}
         return {"subset": self._subset}
 
     def shape(self, scale: Scale) -> Shape:
@@ -107,7 +115,7 @@ class Ladder:
         return self._planner.workload(self.shape(scale), full, self.system(scale))
 
     def trial_scales(self) -> Sequence[Scale]:
-        return list(self._systems)
+        return self._rungs
 
     def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
         planner, allowance = self._planner, self._final_allowance(spent)

@@ -12,11 +12,9 @@ from autotune.recipe.model import Recipe
 from autotune.search.planner import Planner
 from autotune.search.system import System, kernel_options, system_on
 
-_STEPS = 5
+_STEPS = 4
 # Timings this short are noisy; a change has to win clearly.
 _CLEAR_GAIN = 0.95
-# A measurement of the final run's own size says more about it than a small trial's speed does.
-_WEIGHT = 3.0
 
 
 class Gauge:
@@ -44,7 +42,7 @@ class Gauge:
             step = self._probe(recipe).step_seconds
             if step and step / recipe.batch_tokens < _CLEAR_GAIN * seconds / best.batch_tokens:
                 planner.system, best, seconds = system, recipe, step
-        planner.speed.observe(Workload.of(best), seconds, _WEIGHT)
+        planner.speed.observe(Workload.of(best), seconds, _STEPS)
 
     def _first_that_fits(
         self, recipe_on: Callable[[System], Recipe | None], allowance: float

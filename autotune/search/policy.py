@@ -48,7 +48,21 @@ class ScalingPolicy:
         answer = self._baseline(left) or self._choose(spent, left)
         if isinstance(answer, Stop):
             return None if self._pending else answer
-        trial, reason = answer
+        return self._propose(*answer)
+
+    def rehearse(self, scale: Scale, spent: float) -> Proposal | None:
+        coordinates = self._coordinates
+        best = Planner(coordinates, self._history, spent).best()
+        for offsets in (best.offsets, coordinates.formula_offsets):
+            if (settings := coordinates.realise(scale, best.picks, offsets)) is not None:
+                trial = Candidate(scale, settings, coordinates.problem.cost(scale, settings))
+                return self._propose(trial, reasons.for_rehearsal(scale))
+        return None
+
+    def withdraw(self, number: int) -> None:
+        del self._pending[number]
+
+    def _propose(self, trial: Candidate, reason: str) -> Proposal:
         number, self._asked = self._asked, self._asked + 1
         self._pending[number] = trial
         return Proposal(number, trial.scale, trial.settings, trial.cost, reason)

@@ -129,7 +129,13 @@ class Policy(Protocol):
         `spent` is all the search has used or set aside for running trials, `left` what it may still commit.
         """
 
+    def rehearse(self, scale: Scale, spent: float) -> Proposal | None:
+        """A trial of the best recipe so far at this scale, to anchor the forecast. None if it cannot run."""
+
     def tell(self, number: int, observation: Observation) -> None: ...
+
+    def withdraw(self, number: int) -> None:
+        """End a trial that was called off, which says nothing of its settings."""
 
     def recommend(self, spent: float) -> Recommendation:
         """The best final run as things stand. Before any trial, the formula recipe."""

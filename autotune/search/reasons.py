@@ -24,6 +24,10 @@ def for_forecast(scale: Scale) -> str:
     return f"A run at {_scale(scale)}, since a forecast needs runs at three scales."
 
 
+def for_rehearsal(scale: Scale) -> str:
+    return f"The best recipe so far at {_scale(scale)}, so that the forecast has less far to reach."
+
+
 def for_gain(coordinates: Coordinates, trial: Candidate, best: Plan, rivals: Sequence[Plan], shares: Floats) -> str:
     questions = [f"find the best {dial.name}" for dial in coordinates.dials]
     questions += [_comparison(coordinates, best, rival) for rival in rivals]

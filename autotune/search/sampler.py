@@ -42,6 +42,10 @@ class ScalingSampler(BaseSampler):
         self._prepared = answer if isinstance(answer, Proposal) else None
         return answer
 
+    def prepare_rehearsal(self, scale: Scale, spent: float) -> Proposal | None:
+        self._prepared = self.policy.rehearse(scale, spent)
+        return self._prepared
+
     def space(self, proposal: Proposal) -> dict[str, BaseDistribution]:
         """The parameters that this proposal sets: realising it may have dropped or zeroed some."""
         values = _parameters(proposal)
@@ -69,6 +73,9 @@ class ScalingSampler(BaseSampler):
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
         """The trial's user attributes, where it has them, say what really ran."""
         proposal, notes = self._running.pop(trial.number), trial.user_attrs
+        if state == TrialState.PRUNED:
+            self.policy.withdraw(proposal.number)
+            return
         observation = Observation(
             Scale(**notes["scale"]) if "scale" in notes else proposal.scale,
             notes.get("settings", proposal.settings),

@@ -63,13 +63,22 @@ class StudySearch:
         answer = self._sampler.prepare(spent, left)
         if isinstance(answer, Stop):
             self.study.set_user_attr("stop_reason", answer.reason)
-        if not isinstance(answer, Proposal):
-            return answer
-        trial = self.study.ask(self._sampler.space(answer))
-        trial.set_user_attr("reason", answer.reason)
-        trial.set_user_attr("predicted_cost", float(answer.cost))
+        return self._begin(answer) if isinstance(answer, Proposal) else answer
+
+    def rehearse(self, scale: Scale, spent: float) -> Proposal | None:
+        proposal = self._sampler.prepare_rehearsal(scale, spent)
+        return self._begin(proposal) if proposal else None
+
+    def _begin(self, proposal: Proposal) -> Proposal:
+        trial = self.study.ask(self._sampler.space(proposal))
+        trial.set_user_attr("reason", proposal.reason)
+        trial.set_user_attr("predicted_cost", float(proposal.cost))
         self._running[trial.number] = trial
-        return replace(answer, number=trial.number)
+        return replace(proposal, number=trial.number)
+
+    def withdraw(self, number: int) -> None:
+        with quiet_optuna():
+            self.study.tell(self._running.pop(number), state=TrialState.PRUNED)
 
     def tell(self, number: int, observation: Observation) -> None:
         if number not in self._running:

@@ -107,4 +107,4 @@ def test_scoring_costs_a_trial_under_a_tenth():
     subsets = {ladder.scorings(scale)["subset"] for scale in ladder.trial_scales()}
     assert len(subsets) == 1
     for scale in ladder.trial_scales():
-        assert sum(each.most_tokens or 250_000 for each in ladder.scorings(scale).values()) / 3 < scale.tokens / 10
+        assert sum(each.most_tokens for each in ladder.scorings(scale).values()) / 3 < scale.tokens / 10
