@@ -12,8 +12,8 @@ from autotune.recipe.model import Recipe
 
 def describe_model(recipe: Recipe) -> str:
     shape = recipe.model
-    layers = "1 layer" if shape.layers == 1 else f"{shape.layers} layers"
-    return f"{format_count(shape.params)} parameters (width {shape.width}, {layers})"
+    sizes = f"{format_count(shape.params)} parameters ({format_count(recipe.architecture.weights)} with embeddings)"
+    return f"{sizes}, width {shape.width}, depth {shape.layers}"
 
 
 def _shown(path: Path) -> Path:

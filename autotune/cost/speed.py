@@ -28,7 +28,7 @@ def _terms(workload: Workload) -> NDArray[np.float64]:
     architecture, stack, layout = workload
     threads = layout.threads**_THREAD_SCALING if layout.device == "cpu" else 1.0
     tokens = workload.batch_tokens / layout.dp / threads
-    weights = architecture.matrix_params + architecture.vocab_size * architecture.width
+    weights = architecture.weights
     return np.array(
         [
             (architecture.layers + 1) * layout.grad_accum,  # launching kernels

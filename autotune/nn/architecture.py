@@ -41,6 +41,11 @@ class Architecture:
         return self.layers * block + self.vocab_size * self.width
 
     @property
+    def weights(self) -> int:
+        """All but the few in norms, biases and learned positions."""
+        return self.matrix_params + (0 if self.tied else self.vocab_size * self.width)
+
+    @property
     def attention_flops(self) -> int:
         """Per token, forward. The masked half is counted, as torch's own counter does."""
         return 4 * self.layers * self.seq_len * self.width

@@ -33,7 +33,7 @@ class Formula:
 
     def params(self, tokens: float) -> float:
         """The size that suits so many tokens. A very short run gains more from width than from length."""
-        return self.factors.get("params", 1.0) * tokens / min(12.0, 6 * math.sqrt(tokens / 2.2e6))
+        return self.factors.get("params", 1.0) * tokens / min(14.0, max(3.0, 10 * (tokens / 2e6) ** 0.5))
 
     def value(self, name: str, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
         return self.factors.get(name, 1.0) * _rule(name, params, tokens, settings)

@@ -21,12 +21,13 @@ class Shape(BaseModel):
 
     @property
     def params(self) -> int:
-        """The size that scaling laws use: the blocks and the output layer, not the input embedding."""
-        return (12 * self.layers * self.width + self.vocab_size) * self.width
+        """The size that scaling laws use: the blocks' weights, which no tokenizer changes."""
+        return 12 * self.layers * self.width**2
 
 
 _WIDTHS = (
     16,
+    24,
     32,
     48,
     *range(64, 256, 32),
@@ -45,10 +46,11 @@ def _head_size(width: int) -> int:
 def shapes(vocab_size: int) -> list[Shape]:
     """Every size on the dial, smallest first. Depth grows with width as it does in GPT-2 and Llama."""
     padded = 8 * math.ceil(vocab_size / 8)  # tensor cores want multiples of eight
-    depths = [max(1, round(0.19 * width**0.63)) for width in _WIDTHS]
+    # One layer cannot learn to copy from its context, so it says little about deeper models.
+    depths = [max(2, round(0.19 * width**0.63)) for width in _WIDTHS]
     return [
         Shape(width=width, layers=layers, heads=width // _head_size(width), vocab_size=padded)
-        for width, shallower, depth in zip(_WIDTHS, [1, *depths], depths, strict=False)
+        for width, shallower, depth in zip(_WIDTHS, [2, *depths], depths, strict=False)
         for layers in sorted({shallower, depth})
     ]
 

@@ -69,7 +69,7 @@ def _pace(job: Job, store: TokenStore, started: float) -> Pace:
     recipe = job.recipe
     if job.seconds is None:
         return Pace(recipe.steps)
-    saving = 4 * recipe.model.params / _SLOW_DISK_BYTES_PER_SECOND if job.save_to else 0.0
+    saving = 4 * recipe.architecture.weights / _SLOW_DISK_BYTES_PER_SECOND if job.save_to else 0.0
     scoring_steps = scored_tokens(recipe.seq_len, store, job.scorings) / recipe.batch_tokens
     return Pace(recipe.steps, started + job.seconds - saving, scoring_steps)
 
