@@ -33,7 +33,7 @@ class Display:
         self.forecast: Forecast | None = None
         self._ledger, self._curve = ledger, curve
         self._console = Console(file=sys.stderr, quiet=quiet, soft_wrap=True, force_jupyter=False)
-        self._live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self.live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._reported = 0
 
     def say(self, text: str) -> None:
@@ -42,12 +42,12 @@ class Display:
 
     def detail(self, text: str) -> None:
         """Worth a line in a log; on a terminal the panel sums these up."""
-        if not self._live:
+        if not self.live:
             self.say(text)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        if self._live:
+        if self.live:
             options = {"transient": True, "redirect_stdout": False, "redirect_stderr": False}
             with Live(console=self._console, get_renderable=self._panel, refresh_per_second=2, **options):  # type: ignore[arg-type]
                 yield

@@ -48,7 +48,7 @@ class Result:
             "trials": self.trials,
             "failed_trials": self.failed_trials,
             "metric": self.metric,
-            "forecast": self.forecast.model_dump() if self.forecast else dict.fromkeys(Forecast.model_fields),
+            "forecast": {key: getattr(self.forecast, key, None) for key in ("value", "low", "high")},
             "validation": self.validation,
             "test": self.test,
             "tokens": self.tokens,

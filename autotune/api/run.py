@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from autotune.cluster.pool import Pool
 
 # Stopping Ray and leaving Python, on a machine that may be busy.
-_EXIT_SECONDS = 1.6
+_EXIT_SECONDS = {"cpu": 1.6, "cuda": 5.0}
 _SLACK_SECONDS = 0.6
 _SLACK_SHARE = 0.002
 
@@ -40,7 +40,9 @@ class Run:
         self.ledger = Ledger(allowances.total, started, Journal(self.folder / "journal.jsonl"))
         self.display = Display(self.ledger, self.curve, quiet)
         self.timed = allowances.total.is_time
+        self.ends_early = False
         self._result = Result("failed", self.folder, self._spending())
+        self._exit_seconds = _EXIT_SECONDS[devices.kind]
         self._end = started + allowances.total.amount
         self.ledger.journal.append("run", budget=str(allowances.total), devices=devices.describe())
 
@@ -55,7 +57,7 @@ class Run:
     @property
     def closing(self) -> float:
         """What is kept back from the budget so that the process has ended by the deadline."""
-        return _EXIT_SECONDS + _SLACK_SECONDS + _SLACK_SHARE * self.allowances.main.amount if self.timed else 0.0
+        return self._exit_seconds + _SLACK_SECONDS + _SLACK_SHARE * self.allowances.main.amount if self.timed else 0.0
 
     def execute(self, work: Callable[[], None]) -> Result:
         """An exception passes through, with the result so far as its `result` attribute."""
@@ -89,16 +91,16 @@ class Run:
     def wait_for(self, pool: "Pool") -> None:
         pool.wait_until_warm(self.ledger.left - self.closing if self.timed else None)
 
-    def run_job(self, pool: "Pool", job: Job, seconds: float | None = None) -> Outcome:
+    def run_job(self, pool: "Pool", job: Job, seconds: float | None = None, last: bool = False) -> Outcome:
         """Under a time budget no job outlasts the budget, whatever `seconds` it is given."""
         from autotune.cluster.pool import Deadline
 
         if not self.timed:
-            return pool.run(job)
+            return pool.run(job, None, last)
         finish_by = self._end - self.closing
         if seconds is not None:
             finish_by = min(finish_by, time.monotonic() + seconds)
-        return pool.run(job, Deadline(finish_by, self._end - _EXIT_SECONDS))
+        return pool.run(job, Deadline(finish_by, self._end - self._exit_seconds), last)
 
     def _spending(self) -> Spending:
         convert = self.allowances.in_given_unit

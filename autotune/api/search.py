@@ -51,7 +51,7 @@ def search(
         )
         if loss:
             run.display.best = f"{controller.best:.3f} bits per byte in a small trial; {controller.finished} finished"
-            if controller.finished % _TRIALS_BETWEEN_FORECASTS == 0:
+            if run.display.live and controller.finished % _TRIALS_BETWEEN_FORECASTS == 0:
                 leader = controller.recommend()
                 run.display.forecast = controller.forecast(leader.scale, leader.settings)
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _MEASURING_SHARE = 0.02
 _SHARE_OF_SEARCH_BUDGET = 0.08
 _LONGEST_PROBE_SHARE = 0.1
+_MOSTLY_USED = 0.93
 _LONGEST_MEASURING = 600.0
 
 
@@ -35,7 +36,7 @@ class Sizer:
 
     def __init__(self, run: Run, pool: "Pool", planner: Planner) -> None:
         self._run, self._planner = run, planner
-        longest_probe = _LONGEST_PROBE_SHARE * run.allowances.main.amount
+        longest_probe = _LONGEST_PROBE_SHARE * min(run.allowances.main.amount, run.allowances.search or math.inf)
         self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool, seconds=longest_probe))
         self._measured: Shape | None = None
 
@@ -55,7 +56,8 @@ class Sizer:
         spend = min(spend, _LONGEST_MEASURING if run.timed else math.inf)
         spend = min(spend, _SHARE_OF_SEARCH_BUDGET * (run.allowances.search or math.inf))
         self._gauge.choose_system(partial(planner.recipe, shape, tokens, {}), spend)
-        if (useful := planner.useful_cost()) < 0.9 * allowance:
+        if (useful := planner.useful_cost()) < _MOSTLY_USED * allowance:
+            run.ends_early = True
             run.note(
                 f"The data can use only about {describe_amount(useful, run.ledger.total.unit)} of training: beyond "
                 f"{MOST_EPOCHS} passes over its {format_count(planner.store.train_tokens)} tokens a model mostly "
@@ -66,7 +68,7 @@ class Sizer:
         """A few steps of what was chosen: they show that it fits, and how fast it really is."""
         if shape != self._measured or settings:
             self._run.ledger.enter("measuring")
-            spend = 0.0 if self._run.timed else _MEASURING_SHARE * allowance
+            spend = _MEASURING_SHARE * min(allowance, self._run.allowances.search or math.inf)
             self._gauge.choose_system(partial(self._recipe, shape, settings, allowance), spend, explore=False)
 
     def final_recipe(self, shape: Shape, settings: Settings, allowance: float, budget: Budget) -> Recipe:
@@ -96,7 +98,7 @@ def train_final(run: Run, pool: "Pool", recipe: Recipe, store: TokenStore, allow
     job = Job(recipe, store.folder, scorings=FINAL_SCORINGS, save_to=run.folder / "model", curve_to=run.curve)
     flops = job_flops(job, store)
     ledger.reserve("final", flops, recipe=recipe.model_dump(mode="json"))
-    outcome = run.run_job(pool, job, allowance)
+    outcome = run.run_job(pool, job, allowance, last=True)
     # A time budget's steps are only an upper limit, so they say nothing of what a dead job used.
     ledger.settle("final", outcome.flops or (0.0 if run.timed else None), **outcome.record())
     ledger.move("scoring", outcome.scoring_seconds, outcome.scoring_flops)
@@ -107,4 +109,9 @@ def train_final(run: Run, pool: "Pool", recipe: Recipe, store: TokenStore, allow
         raise RunError(f"The final run diverged: {outcome.error}. Train its recipe again with a lower lr.")
     elif outcome.status != "finished":
         raise RunError(f"The final run failed ({outcome.status.replace('_', ' ')}): {outcome.error}")
+    used = outcome.seconds if run.timed else flops
+    if outcome.steps == recipe.steps and used < _MOSTLY_USED * allowance and not run.ends_early:
+        run.note(
+            f"Training reached its limit of {recipe.steps} steps with {1 - used / allowance:.0%} of its budget left."
+        )
     run.record(status="finished", tokens=outcome.steps * recipe.batch_tokens or None, **outcome.scores)

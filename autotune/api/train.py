@@ -17,8 +17,9 @@ from autotune.api.request import (
 from autotune.api.result import Result
 from autotune.api.run import Run
 from autotune.api.stages import Sizer, commit, train_final
+from autotune.cluster.embedded import usable_devices
 from autotune.core.budget import parse_budget
-from autotune.core.devices import Devices, find_devices
+from autotune.core.devices import Devices
 from autotune.core.errors import InputError
 from autotune.cost.flops import affordable_steps
 from autotune.data.tokens import TokenStore
@@ -26,7 +27,7 @@ from autotune.data.vocabulary import check_tokenizer
 from autotune.recipe.model import Data, Recipe
 from autotune.search.planner import Planner
 from autotune.search.system import first_system
-from autotune.space.formula import Formula
+from autotune.space.formula import DIALS, Formula
 from autotune.space.space import Space, flatten, read_space
 
 
@@ -50,7 +51,6 @@ def train(
     devices, same_devices = _devices(given, gpus, cpus)
     allowances = Allowances.read(given.budget if budget is None else budget, None, devices)
     pinned = read_space(None, set)
-    space = _keeping_techniques(given, pinned)
     sources = given.data.sources if data is None else read_sources(data)
     folder, corpus = check_folder(out), read_corpus(sources, allowances)
     described = Data(sources=sources, tokenizer=check_tokenizer(given.data.tokenizer), fingerprint=corpus.fingerprint)
@@ -61,6 +61,7 @@ def train(
         "the settings": bool(pinned.pins or pinned.narrowed),
     }
     changed = [name for name, differs in changes.items() if differs]
+    space = _keeping(given, pinned, scale_too=changed == ["the settings"])
     if changed:
         first_system(devices, space)
     run = Run(allowances, devices, folder, started, quiet)
@@ -72,6 +73,8 @@ def train(
             run.wait_for(pool)
             if final is None:
                 planner = Planner(store, described, devices, space, Formula.through(given), run.timed, given.seed)
+                if given.model.vocab_size == planner.shapes[0].vocab_size and "params" in space.pins:
+                    planner.shapes.insert(0, given.model)  # it may have been edited to a shape off the dial
                 final = _rescaled(run, Sizer(run, pool, planner), planner)
                 run.note(f"Rescaled for a change in {' and '.join(changed)}: {differences(given, final)}.")
             commit(run, final)
@@ -84,13 +87,15 @@ def _devices(recipe: Recipe, gpus: int | None, cpus: int | None) -> tuple[Device
     """The devices to use, and whether they are the recipe's own. Unless told otherwise, they are."""
     layout = recipe.layout
     on_gpus = layout.device == "cuda"
-    devices = find_devices(0 if gpus is None and not on_gpus else gpus, cpus)
+    devices = usable_devices(0 if gpus is None and not on_gpus else gpus, cpus)
     if on_gpus and gpus is None and not devices.gpus:
         raise InputError(
             f"This recipe needs {layout.dp} GPU(s), and this machine has none. Pass --gpus 0 to rescale it for CPUs."
         )
     have, need = (len(devices.gpus), layout.dp) if on_gpus else (devices.cpus, layout.dp * layout.threads)
-    enough = have >= need if (gpus if on_gpus else cpus) is None else have == need
+    enough = (
+        have >= need if (gpus if on_gpus else cpus) is None else need <= have < need + (1 if on_gpus else layout.dp)
+    )
     if devices.kind != layout.device or not enough or layout.dp > devices.workers or recipe.stack.unavailable(devices):
         return devices, False
     if on_gpus:
@@ -98,10 +103,17 @@ def _devices(recipe: Recipe, gpus: int | None, cpus: int | None) -> tuple[Device
     return replace(devices, cpus=need), True
 
 
-def _keeping_techniques(recipe: Recipe, pinned: Space) -> Space:
-    """The recipe's techniques stay, except those that speed decides and those the user sets."""
+def _keeping(recipe: Recipe, pinned: Space, scale_too: bool) -> Space:
+    """What the user does not set stays: the techniques that loss decides and, if asked, size and dials."""
     by_speed = Space().choices(by_speed=True)
     kept = {name: value for name, value in recipe.techniques.items() if name not in by_speed}
+    if scale_too:
+        kept |= {"params": recipe.model.params, **{name: getattr(recipe, name) for name in DIALS}}
+        # A batch has to divide anew after these change, and a rate belongs to its optimizer.
+        if not pinned.pins.keys().isdisjoint({"seq_len", "layout.dp", "layout.micro_batch"}):
+            del kept["batch_tokens"]
+        if pinned.pins.get("optimizer", kept["optimizer"]) != kept["optimizer"]:
+            del kept["lr"], kept["weight_decay"]
     return Space(kept | pinned.pins)
 
 
@@ -112,6 +124,9 @@ def _as_it_stands(run: Run, recipe: Recipe, store: TokenStore) -> Recipe:
         )
     if recipe.seq_len >= store.train_tokens:
         raise InputError(f"seq_len is {recipe.seq_len}, but the data has {store.train_tokens} tokens. Lower it.")
+    if recipe.forecast and not recipe.forecast_holds:
+        run.note("The recipe has been edited since its forecast was made, so the forecast is dropped.")
+        recipe = recipe.with_forecast(None)
     if not run.timed and (steps := affordable_steps(recipe, store, run.ledger.left)) < recipe.steps:
         run.note(f"The budget pays for {steps} of the recipe's {recipe.steps} steps; the schedule is fitted to those.")
         return recipe.replace(steps=steps, tokens=steps * recipe.batch_tokens, forecast=None)

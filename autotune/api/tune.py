@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from autotune.api.corpus import prepare_data, read_corpus
 from autotune.api.request import (
+    LEAST_SECONDS,
     Allowances,
     Assignments,
     BudgetLike,
@@ -21,8 +22,9 @@ from autotune.api.request import (
 from autotune.api.result import Result
 from autotune.api.run import Run
 from autotune.api.stages import Sizer, commit, train_final
+from autotune.cluster.embedded import usable_devices
 from autotune.core.budget import Budget
-from autotune.core.devices import Devices, find_devices
+from autotune.core.devices import Devices
 from autotune.core.errors import InputError, unknown
 from autotune.cost.speed import nominal_flops_per_second
 from autotune.data.sources import Corpus
@@ -71,7 +73,7 @@ def tune(
         raise unknown("task", task, ["lm"])
     if no_search and search_budget is not None:
         raise InputError("--no-search leaves nothing to spend --search-budget on. Drop one of the two.")
-    devices, seed, sources = find_devices(gpus, cpus), read_seed(seed), read_sources(data)
+    devices, seed, sources = usable_devices(gpus, cpus), read_seed(seed), read_sources(data)
     allowances = Allowances.read(budget, search_budget, devices)
     settings = read_space(None if space is None else Path(space).expanduser(), set)
     first_system(devices, settings)
@@ -127,7 +129,7 @@ class _Tuning:
         allowance = self.final_allowance()
         recipe = sizer.final_recipe(shape, settings, allowance, self.recipe_budget(allowance))
         if choice:
-            recipe = recipe.replace(forecast=choice.forecast_for(recipe))
+            recipe = recipe.with_forecast(choice.forecast_for(recipe))
         commit(run, recipe)
         if self.trains:
             train_final(run, self.pool, recipe, planner.store, allowance)
@@ -161,4 +163,4 @@ class _Tuning:
         if not self.shares_budget:
             return run.allowances.given
         needed = allowance + run.closing + self.start_up
-        return Budget(float(math.ceil(needed)), run.allowances.main.unit)
+        return Budget(max(LEAST_SECONDS, float(math.ceil(needed))), run.allowances.main.unit)

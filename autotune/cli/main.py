@@ -1,6 +1,7 @@
 """The entry point: finds the commands and turns failures into messages and exit statuses."""
 
 import importlib
+import io
 import pkgutil
 import sys
 import traceback
@@ -31,6 +32,8 @@ def build_app() -> App:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path's accent must not cost the summary
     interruption = Interruption()
     interruption.catch_sigterm()
     try:

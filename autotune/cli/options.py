@@ -55,6 +55,8 @@ def read_defaults() -> dict[str, Any]:
 def with_defaults(given: dict[str, Any], except_for: Collection[str] = ()) -> dict[str, Any]:
     """The options given, over those in autotune.yaml. Pinned settings merge one by one."""
     defaults = {name: value for name, value in read_defaults().items() if name in given and name not in except_for}
+    if given.get("no_search"):
+        defaults.pop("search_budget", None)
     options = defaults | {name: value for name, value in given.items() if value is not None and value is not False}
     if given.get("set") and defaults.get("set"):
         from autotune.space.space import read_assignments

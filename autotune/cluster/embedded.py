@@ -9,12 +9,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import psutil
 
-from autotune.core.devices import Devices
+from autotune.core.devices import Devices, find_devices
+from autotune.core.errors import InputError
 from autotune.core.signals import keeping_sigterm_handler
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -30,10 +32,32 @@ _QUIET = {
 }
 
 
+def _in_session() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def usable_devices(gpus: int | None, cpus: int | None) -> Devices:
+    """Inside a caller's Ray session, no more than that session has on this node."""
+    devices = find_devices(gpus, cpus)
+    if not _in_session():
+        return devices
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    has_gpus, has_cpus = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
+    if (gpus or 0) > has_gpus or (cpus or 1) > has_cpus:
+        raise InputError(
+            f"The running Ray session has {has_cpus} CPU(s) and {has_gpus} GPU(s) on this node, too few. "
+            "Ask for fewer, or start it with more."
+        )
+    return replace(devices, cpus=min(devices.cpus, has_cpus), gpus=devices.gpus[:has_gpus])
+
+
 @contextmanager
 def ray_session(devices: Devices, logs: Path) -> Iterator[None]:
     """Inside a session that the caller began, use that one and leave it running."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _in_session():
         yield
         return
     # With a token in the environment Ray writes none to the home folder.

@@ -105,10 +105,11 @@ class Pool:
                 ray.kill(self._workers[slot][1])
                 self._start(slot)
 
-    def run(self, job: Job, deadline: Deadline | None = None) -> Outcome:
+    def run(self, job: Job, deadline: Deadline | None = None, last: bool = False) -> Outcome:
         slots = range(job.recipe.layout.dp)
         outcome = self.gang(slots).run(job, deadline)
-        self.release(slots, outcome)
+        if not last:
+            self.release(slots, outcome)
         return outcome
 
     def close(self) -> None:

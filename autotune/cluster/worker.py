@@ -17,6 +17,7 @@ from autotune.recipe.job import Job, Outcome
 
 class Worker:
     def __init__(self, devices: Devices, log: Path) -> None:
+        self._kind = devices.kind
         with log.open("ab") as file:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
@@ -26,7 +27,7 @@ class Worker:
         """Load the libraries. Gives back what this worker was told about its device."""
         from autotune.trainer.run import warm_up
 
-        warm_up()
+        warm_up(self._kind)
         return {name: os.environ.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK")}
 
     def run(self, job: Job, rank: int, meeting_file: Path, deadline: float | None) -> Outcome:
@@ -47,9 +48,16 @@ class Worker:
                 return run_job(job, started)
         except Exception as error:
             traceback.print_exc()
-            short_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
             cause = str(error) if isinstance(error, AutotuneError) else traceback.format_exc(limit=-4).strip()
-            return Outcome("out_of_memory" if short_of_memory else "crashed", cause, seconds=time.monotonic() - started)
+            return Outcome(
+                "out_of_memory" if is_out_of_memory(error) else "crashed", cause, seconds=time.monotonic() - started
+            )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's own GPU allocator has an exception for it; the CPU's, CUDA, cuBLAS and NCCL have words."""
+    phrases = ("out of memory", "allocate memory", "alloc_failed")
+    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in phrases)
 
 
 def device_environment(devices: Devices, assigned: list[str]) -> dict[str, str]:

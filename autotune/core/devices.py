@@ -35,7 +35,9 @@ class Devices:
 
     @property
     def workers(self) -> int:
-        return len(self.gpus) or min(self.cpus, _MOST_CPU_WORKERS)
+        # Of the counts that leave the fewest cores over, the largest.
+        counts = range(min(self.cpus, _MOST_CPU_WORKERS), min(self.cpus, 3) - 1, -1)
+        return len(self.gpus) or min(counts, key=lambda count: self.cpus % count)
 
     @property
     def threads_per_worker(self) -> int:

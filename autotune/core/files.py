@@ -1,5 +1,6 @@
 """Reading YAML that people typed, and writing files that are never half there."""
 
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml_mapping(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)(?:^|(?<=[:-]))[ \xa0]+", lambda spaces: " " * len(spaces[0]), read_text(path))
     try:
         document = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -9,6 +9,8 @@ _SCORE_BYTES = 12  # for each attention score, when they are stored
 
 def tokens_that_fit(architecture: Architecture, ranks: int, zero: int, memory_bytes: float) -> float:
     """The largest micro-batch, in tokens. Negative if the model alone is too large."""
+    if 4 * architecture.weights > _USABLE * memory_bytes:
+        return -1.0  # every rank builds the whole model in fp32 before any of it is sharded
     # Optimizer state; gradients and the buffer that reduces them; weights and their low-precision copy.
     per_weight = sum(size / ranks if zero >= stage else size for stage, size in ((1, 8), (2, 8), (3, 6)))
     per_token = _ACTIVATION_BYTES * architecture.width

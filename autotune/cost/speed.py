@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 from autotune.core.devices import Devices
 from autotune.cost.flops import Workload
 
+SCORING_SHARE = 0.5
+"""The time to allow for scoring a token, against training on it: a third, and a margin for a busy machine."""
+
 # Seconds per unit of each term of `_terms`, before anything is measured.
 _PRIOR_RATES = {
     "cpu": (1.5e-3, 1 / 120e9, 1 / 40e9, 1.0e-8, 3e-9, 1 / 100e9, 6e-9, 1.5e-3, 8e-9),

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+from autotune.core.errors import InputError
 from autotune.data.cache import cache_folder
+from autotune.data.patience import ENDLESS, Patience
 from autotune.data.sources import Corpus
 from autotune.data.splits import Block, require_splittable, split_blocks
 from autotune.data.tokens import TokenStore
@@ -27,20 +29,25 @@ from autotune.data.vocabulary import (
 _CACHE_FORMAT = 2
 _BLOCKS_AT_ONCE = 256
 _SAMPLE_BYTES_PER_ENTRY = 1000
+_LEARNING_BYTES_PER_SECOND = 3e6
 
 
-def prepare(corpus: Corpus, tokenizer: str, on_progress: Callable[[float], None] = lambda _: None) -> TokenStore:
+def prepare(corpus: Corpus, tokenizer: str, patience: Patience = ENDLESS) -> TokenStore:
     require_splittable(corpus)
     size = bpe_size(tokenizer)
     given = None if size else byte_vocabulary() if tokenizer == BYTES else load_vocabulary(tokenizer)
     identity = f"{given.end_id} {given.tokenizer.to_str()}" if given else tokenizer
     key = hashlib.sha256(f"{_CACHE_FORMAT} {identity}".encode()).hexdigest()[:12]
     folder = cache_folder("tokens") / f"{corpus.fingerprint}-{key}"
-    with FileLock(f"{folder}.lock"):
-        if not TokenStore.is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            _write(corpus, given or _learn(corpus, size or 0), folder, on_progress)
+    try:
+        with FileLock(f"{folder}.lock", timeout=patience.seconds or -1):
+            if not TokenStore.is_whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                vocabulary = given or _learn(corpus, size or 0, patience)
+                _write(corpus, vocabulary, folder, patience.follow("Tokenising this data"))
+    except Timeout:
+        raise InputError("Another run is still tokenising this data. Try again when it has finished.") from None
     return TokenStore(folder)
 
 
@@ -50,10 +57,17 @@ def encode_blocks(blocks: Iterable[Block], vocabulary: Vocabulary) -> Iterator[t
         yield from zip(batch, vocabulary.encode([block.text for block in batch]), strict=True)
 
 
-def _learn(corpus: Corpus, size: int) -> Vocabulary:
+def _learn(corpus: Corpus, size: int, patience: Patience) -> Vocabulary:
     every = max(1, corpus.size // (size * _SAMPLE_BYTES_PER_ENTRY))
-    training = (block.text for block in split_blocks(corpus) if block.split == "train")
-    return learn_vocabulary(list(itertools.islice(training, 0, None, every)), size)
+    # The library cannot be interrupted, so this stage is judged in advance.
+    patience.expect(f"Learning a vocabulary of {size}", corpus.size / every / _LEARNING_BYTES_PER_SECOND)
+    on_progress, sample, done = patience.follow("Sampling this data"), [], 0
+    for index, block in enumerate(block for block in split_blocks(corpus) if block.split == "train"):
+        done += len(block.text)
+        if index % every == 0:
+            sample.append(block.text)
+            on_progress(done / corpus.size)
+    return learn_vocabulary(sample, size)
 
 
 def _write(corpus: Corpus, vocabulary: Vocabulary, folder: Path, on_progress: Callable[[float], None]) -> None:

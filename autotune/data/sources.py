@@ -12,6 +12,7 @@ from autotune.core.errors import InputError
 from autotune.core.files import write_atomically
 from autotune.core.textfile import NotTextError, read_chunks
 from autotune.data.cache import cache_folder
+from autotune.data.patience import ENDLESS, Patience
 
 DEMO = "the built-in demo corpus (the source of Python's standard library)"
 _NOT_IN_DEMO = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
@@ -29,12 +30,12 @@ class Corpus:
     notes: tuple[str, ...]
 
 
-def survey(sources: Sequence[str], on_progress: Callable[[float], None] = lambda _: None) -> Corpus:
+def survey(sources: Sequence[str], patience: Patience = ENDLESS) -> Corpus:
     """Read every file once; unchanged files are not read again. No sources means the demo corpus."""
     paths = [Path(source).expanduser() for source in sources]
     found = [file for path in paths for file in _files(path)] if paths else _demo_files()
     files = list(dict.fromkeys(file.resolve() for file in found))
-    sizes, fingerprint = _measure(files, on_progress)
+    sizes, fingerprint = _measure(files, patience.follow("Reading this data"))
     binary = [file for file, size in zip(files, sizes, strict=True) if size is None]
     named = {path.resolve() for path in paths}
     texts = tuple(file for file, size in zip(files, sizes, strict=True) if size)

@@ -1,5 +1,7 @@
 """A recipe: everything a run needs, with every value resolved."""
 
+import hashlib
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -36,6 +38,8 @@ class Forecast(_Part):
     value: float
     low: float
     high: float
+    made_for: str = ""
+    """A digest of the recipe, which tells when an edit has made the forecast void."""
 
 
 class Recipe(_Part):
@@ -97,6 +101,18 @@ class Recipe(_Part):
     def replace(self, **changes: Any) -> "Recipe":
         """A checked copy with some fields changed."""
         return Recipe(**{name: getattr(self, name) for name in Recipe.model_fields} | changes)
+
+    def with_forecast(self, forecast: Forecast | None) -> "Recipe":
+        return self.replace(forecast=forecast and forecast.model_copy(update={"made_for": self._digest()}))
+
+    @property
+    def forecast_holds(self) -> bool:
+        return self.forecast is not None and self.forecast.made_for == self._digest()
+
+    def _digest(self) -> str:
+        numbers = [self.seq_len, self.batch_tokens, self.lr, self.weight_decay, self.steps, self.model.params]
+        active = sorted((name, value) for name, value in self.techniques.items() if value is not False)
+        return "r" + hashlib.sha256(json.dumps([self.budget, numbers, active]).encode()).hexdigest()[:8]
 
     def deepspeed_config(self) -> dict[str, Any]:
         return self.stack.deepspeed(self.layout)

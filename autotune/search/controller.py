@@ -60,10 +60,7 @@ class Controller:
         if self.stop_reason or self._awaiting_result:
             return None
         left = self._allowance - self.spent - (GRACE_SECONDS if self._planner.timed else 0.0)
-        for_rungs = left - self._ladder.rehearsal_cost
-        if self._planner.timed:
-            for_rungs /= self._planner.devices.workers  # one worker must finish it alone
-        answer = self._policy.ask(self.spent, max(0.0, for_rungs))
+        answer = self._policy.ask(self.spent, self._ladder.limit(max(0.0, left - self._ladder.rehearsal_cost)))
         if isinstance(answer, Proposal) and (trial := self._launch(answer, left)):
             return trial
         if self._running:

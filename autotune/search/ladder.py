@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from autotune.cost.flops import Workload
+from autotune.cost.speed import SCORING_SHARE
 from autotune.recipe.job import Scoring
 from autotune.search.planner import Planner
 from autotune.search.problem import Choice, Dial, Option, Scale, Settings, Value
@@ -52,7 +53,7 @@ class Ladder:
         self._systems: dict[Scale, System] = {}
         for share in _RUNGS:
             self._add_rung(share * search_allowance, share)
-        self._rungs = list(self._systems)
+        self._rungs = self._open = list(self._systems)
         self.rehearsal_cost = min(_REHEARSAL_OF_SEARCH * search_allowance, _REHEARSAL_OF_FINAL * final_allowance(0.0))
         self.rehearsal_scale(self.rehearsal_cost)
         lengths = [workload.architecture.seq_len for scale in self._systems if (workload := self._workload(scale, {}))]
@@ -80,7 +81,7 @@ class Ladder:
 
     def rehearsal_scale(self, cost: float) -> Scale | None:
         """One run on the final run's own devices, if it would be larger than any on the rungs."""
-        training = cost / (1 + _SCORED_SHARE / 3)
+        training = cost / (1 + _SCORED_SHARE * SCORING_SHARE)
         added = self._add_scales(self._planner.system, training, (0,)) if cost > 0 else []
         largest = max((scale.params * scale.tokens for scale in self._rungs), default=0.0)
         return next((scale for scale in added if scale.params * scale.tokens > largest), None)
@@ -115,7 +116,16 @@ class Ladder:
         return self._planner.workload(self.shape(scale), full, self.system(scale))
 
     def trial_scales(self) -> Sequence[Scale]:
-        return self._rungs
+        return self._open
+
+    def limit(self, left: float) -> float:
+        """The most that one trial may cost. A trial on few workers takes longer than its cost in time, so
+        under a time budget this also closes the scales that could not end in what is left."""
+        if not self._planner.timed:
+            return left
+        shares = {scale: self._systems[scale].ranks / self._planner.devices.workers for scale in self._rungs}
+        self._open = [scale for scale, share in shares.items() if self.cost(scale, {}) <= share * left]
+        return left * max((shares[scale] for scale in self._open), default=0.0)
 
     def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
         planner, allowance = self._planner, self._final_allowance(spent)

@@ -47,7 +47,7 @@ class Gauge:
     def _first_that_fits(
         self, recipe_on: Callable[[System], Recipe | None], allowance: float
     ) -> tuple[Recipe, float] | None:
-        planner, error = self._planner, "no layout suits these settings"
+        planner, error = self._planner, None
         while recipe := recipe_on(planner.system):
             # Speed does not size a FLOP budget's run, so a tiny one is not spent on measuring it.
             if not planner.timed and _STEPS * Workload.of(recipe).step_flops > allowance:
@@ -58,7 +58,7 @@ class Gauge:
             if outcome.status == "out_of_time":
                 raise RunError("The budget ran out in the model's first step. Raise --budget, or pin a smaller params.")
             if outcome.status != "out_of_memory":
-                return recipe, outcome.step_seconds or outcome.seconds
+                return (recipe, outcome.step_seconds) if outcome.step_seconds else None
             error, layout, pins = str(outcome.error), recipe.layout, planner.space.pins
             if layout.micro_batch > 1 and "layout.micro_batch" not in pins:
                 planner.system = replace(planner.system, micro_tokens=layout.micro_batch // 2 * recipe.seq_len)
@@ -66,6 +66,8 @@ class Gauge:
                 planner.system = replace(planner.system, zero=layout.zero + 1)
             else:
                 break
+        if error is None:
+            return None  # there is no such recipe, which whoever asks for it next will explain
         raise RunError(f"The model does not fit in memory. Pin a smaller params or seq_len.\n{error}")
 
     def _changes(self, first: Recipe) -> Iterator[Callable[[System], System]]:

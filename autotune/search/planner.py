@@ -10,12 +10,12 @@ from autotune.core.layout import Layout
 from autotune.core.units import format_count
 from autotune.cost.flops import Workload
 from autotune.cost.memory import tokens_that_fit
-from autotune.cost.speed import SpeedModel
+from autotune.cost.speed import SCORING_SHARE, SpeedModel
 from autotune.data.tokens import TokenStore
 from autotune.nn.architecture import Architecture
 from autotune.recipe.model import Data, Recipe
 from autotune.search.problem import Settings, Value
-from autotune.search.system import System, first_system
+from autotune.search.system import System, first_system, whole_lengths
 from autotune.space.formula import DIALS, LEAST_UNIQUE_TOKENS_PER_PARAM, MOST_EPOCHS, Formula
 from autotune.space.space import Space
 from autotune.tasks.shapes import Shape, nearest_shape, shapes
@@ -23,7 +23,7 @@ from autotune.techniques.catalogue import SETTING_NAMES
 from autotune.techniques.stack import Stack
 
 # Smaller batches cost no more FLOPs, but are nearly all overhead in time.
-_SMALLEST_BATCH = 256
+_LEAST_SEARCHED_BATCH = 256
 
 
 @lru_cache(maxsize=4096)
@@ -53,7 +53,7 @@ class Planner:
         self.shapes = shapes(store.vocab_size)
         self.held_out_tokens = sum(map(len, store.held_out.values()))
         self._memory = devices.memory_per_worker
-        self._fixed = {name: options[0] for name, options in space.choices().items()} | space.pins
+        self._fixed = space.starting_point()
 
     def complete(self, params: float, tokens: float, settings: Settings, until: str = DIALS[-1]) -> dict[str, Value]:
         """Fill in what is not given, as far as one dial: pinned values, else the formula's."""
@@ -68,7 +68,7 @@ class Planner:
         seq_len = self._seq_len(settings, system.ranks)
         chosen = {name: settings[name] for name in SETTING_NAMES if name in settings} | dict(system.techniques)
         architecture, stack = _build(tuple(chosen.items()), shape, seq_len)
-        batch = self.space.count("batch_tokens") or max(_SMALLEST_BATCH, float(settings["batch_tokens"]))
+        batch = self.space.count("batch_tokens") or max(_LEAST_SEARCHED_BATCH, float(settings["batch_tokens"]))
         rows = max(1, round(batch / seq_len / system.ranks))
         micro = self.space.count("layout.micro_batch")
         for zero in [system.zero] if "layout.zero" in self.space.pins else range(system.zero, 4):
@@ -99,18 +99,17 @@ class Planner:
         if pinned := self.space.count("seq_len"):
             return pinned
         wanted = min(float(settings["seq_len"]), self.store.train_tokens / 8, float(settings["batch_tokens"]) / ranks)
-        seq_len = 1 << max(3, round(math.log2(wanted)))
         if batch := self.space.count("batch_tokens"):
-            rows = ranks * (self.space.count("layout.micro_batch") or 1)
-            seq_len = max(2, math.gcd(seq_len, batch // rows))
-        return seq_len
+            lengths = whole_lengths(batch, ranks * (self.space.count("layout.micro_batch") or 1))
+            return min(lengths, key=lambda length: abs(math.log(length / wanted)), default=batch)
+        return 1 << max(3, round(math.log2(wanted)))
 
     def step_cost(self, workload: Workload) -> float:
         return self.speed.step_seconds(workload) if self.timed else workload.step_flops
 
     def scoring_cost(self, workload: Workload, tokens: float) -> float:
         if self.timed:
-            return self.speed.step_seconds(workload) * tokens / workload.batch_tokens / 3
+            return self.speed.step_seconds(workload) * SCORING_SHARE * tokens / workload.batch_tokens
         return workload.architecture.forward_flops * tokens
 
     def tokens_for(self, shape: Shape, settings: Settings, system: System, allowance: float, scored: int = 0) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError
@@ -9,6 +10,7 @@ from autotune.core.layout import Layout
 from autotune.space.space import Space
 from autotune.techniques.stack import Stack, Value
 
+_SHORTEST, _LONGEST = 16, 8192
 _MICRO_TOKENS = {"cpu": 4096, "cuda": 65536}
 
 
@@ -43,6 +45,26 @@ def system_on(ranks: int, devices: Devices, system: System) -> System:
     return replace(system, ranks=ranks, threads=max(1, devices.cpus // sharers))
 
 
+@lru_cache(maxsize=64)
+def whole_lengths(batch_tokens: int, rows: int) -> list[int]:
+    """The usual sequence lengths at which a batch is a multiple of so many sequences."""
+    return [length for length in range(_SHORTEST, _LONGEST + 1) if batch_tokens % (rows * length) == 0]
+
+
+def _ranks_for_batch(devices: Devices, space: Space) -> int:
+    pinned, batch, seq_len = (space.count(name) for name in ("layout.dp", "batch_tokens", "seq_len"))
+    rows, most = space.count("layout.micro_batch") or 1, pinned or devices.workers
+    # Fewer CPU ranks take more threads each, but a GPU that is left out stands idle.
+    for ranks in [most] if pinned or devices.gpus else range(most, 0, -1):
+        if not batch or (batch % (ranks * rows * seq_len) == 0 if seq_len else whole_lengths(batch, ranks * rows)):
+            return ranks
+    multiple = (most if pinned or devices.gpus else 1) * rows * (seq_len or 128)
+    raise InputError(
+        f"batch_tokens {batch} does not divide into whole sequences for every rank. "
+        f"Use a multiple of {multiple}, such as {max(1, round((batch or 0) / multiple)) * multiple}."
+    )
+
+
 def first_system(devices: Devices, space: Space) -> System:
     """The system to measure first. Raises InputError if the pinned settings cannot hold together."""
     pinned = space.count("layout.dp")
@@ -50,19 +72,9 @@ def first_system(devices: Devices, space: Space) -> System:
         raise InputError(
             f"layout.dp is {pinned}, but {devices.describe()} run at most {devices.workers} rank(s). Lower it."
         )
-    rows, seq_len = space.count("layout.micro_batch") or 1, space.count("seq_len")
-    batch = space.count("batch_tokens")
-    counts = [pinned] if pinned else range(devices.workers, 0, -1)
-    ranks = next((n for n in counts if not batch or batch % (n * rows * (seq_len or 8)) == 0), None)
-    if ranks is None:
-        multiple = (pinned or 1) * rows * (seq_len or 8)
-        raise InputError(
-            f"batch_tokens {batch} does not divide into whole sequences for every rank. "
-            f"Use a multiple of {multiple}, such as {max(1, round((batch or 0) / multiple)) * multiple}."
-        )
+    ranks = _ranks_for_batch(devices, space)
     kernels = {name: options[0] for name, options in kernel_options(devices, space).items()}
     zero = space.count("layout.zero") or 0
-    first = {name: options[0] for name, options in space.choices().items()} | space.pins
-    if conflict := Stack.of(first | kernels).conflict(Layout(dp=ranks, zero=zero, micro_batch=1)):
+    if conflict := Stack.of(space.starting_point() | kernels).conflict(Layout(dp=ranks, zero=zero, micro_batch=1)):
         raise InputError(f"{conflict}.")
     return system_on(ranks, devices, System(ranks, 1, zero, _MICRO_TOKENS[devices.kind], kernels))

@@ -54,6 +54,10 @@ class Space:
     def choices(self, by_speed: bool = False) -> dict[str, tuple[Value, ...]]:
         return {name: options for name in (*SLOTS, *SWITCHES) if (options := self.options(name, by_speed))}
 
+    def starting_point(self) -> dict[str, Value]:
+        """What is pinned, and the first option of every choice that loss decides."""
+        return {name: options[0] for name, options in self.choices().items()} | self.pins
+
     def count(self, name: str) -> int | None:
         return int(self.pins[name]) if name in self.pins else None
 

@@ -113,6 +113,7 @@ class Stack:
     def deepspeed(self, layout: Layout) -> dict[str, Any]:
         # DeepSpeed clips at 1.0 unless told not to.
         config: dict[str, Any] = {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+        config["timers"] = {"throughput": {"enabled": False}}  # it waits for the device on every step
         for technique in self.techniques:
             config |= technique.deepspeed(layout)
         return config

@@ -42,10 +42,14 @@ def process_group(kind: str, rank: int = 0, ranks: int = 1, meeting_file: Path |
     elif meeting_file:
         store = distributed.FileStore(str(meeting_file), ranks)  # type: ignore[attr-defined,assignment]
     distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=_TIMEOUT)
+    others_wait = ranks > 1
     try:
         deepspeed_private.avoid_compiler()
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
         yield
+        others_wait = False
     finally:
-        deepspeed_private.forget_process_group()
-        distributed.destroy_process_group()
+        # Leaving while others wait in a collective can block, or let their errors hide this rank's.
+        if not others_wait:
+            deepspeed_private.forget_process_group()
+            distributed.destroy_process_group()

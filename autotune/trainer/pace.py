@@ -3,10 +3,10 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from statistics import fmean
+from statistics import median
 
-# Scoring is one pass against training's three. The rest is a margin for a machine that turns busy.
-_SCORING_SHARE = 0.55
+from autotune.cost.speed import SCORING_SHARE
+
 _RECENT_STEPS = 30
 
 
@@ -36,16 +36,14 @@ class Pace:
         """Count a step. Gives the fraction at the middle of the next, or 1 if there is no room for it."""
         now = self._clock()
         self._done += 1
-        if self._done == 2:
-            self._recent.clear()  # the first step pays for allocations that the others do not
-        self._recent.append(now - self._last)
+        if self._done > 1:
+            self._recent.append(now - self._last)
         self._last = now
         spent = (self._done + 0.5) / self._steps
-        if self._deadline is not None:
-            step = fmean(self._recent)
-            # One slow first step is no reason to set the whole allowance aside for scoring.
-            scoring = _SCORING_SHARE * self._scoring_steps * step if self._done > 1 else 0.0
-            end = self._deadline - scoring
+        # The first step says nothing of the rest, so there is always a second.
+        if self._deadline is not None and self._done > 1:
+            step = median(self._recent)  # one stall is no reason to set more aside for scoring
+            end = self._deadline - SCORING_SHARE * self._scoring_steps * step
             if now + step > end:
                 return 1.0
             spent = max(spent, (now + step / 2 - self._started) / (end - self._started))

@@ -5,11 +5,13 @@ import importlib
 import math
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import distributed
 
+from autotune.core.errors import RunError
 from autotune.cost.flops import Workload, scored_tokens, scoring_flops
 from autotune.data.tokens import IGNORED, HeldOut, TokenStore
 from autotune.nn.scoring import total_bits
@@ -52,9 +54,12 @@ def run_job(job: Job, started: float | None = None) -> Outcome:
     return replace(outcome, seconds=time.monotonic() - started)
 
 
-def warm_up() -> None:
+def warm_up(kind: str) -> None:
     """Load what torch would otherwise load in the middle of the first job, spoiling its timing."""
     importlib.import_module("torch._dynamo")
+    with suppress(RunError):  # a device that cannot be used is the first job's to report
+        ones = torch.ones(8, 8, device=local_device(kind))
+        (ones @ ones).sum().item()
     gc.freeze()  # the libraries' million objects would make every collection slow
 
 

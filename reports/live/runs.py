@@ -125,7 +125,8 @@ def _gaps(events: list[dict[str, Any]]) -> dict[str, float] | None:
     for event in events:
         if event.get("name", "").startswith("trial-"):
             if event["event"] == "reserved" and freed_at:
-                since[event["name"]] = freed_at.pop(0)
+                ranks = event["recipe"]["layout"]["dp"]
+                since[event["name"]], freed_at = freed_at[:ranks][-1], freed_at[ranks:]
             elif event["event"] == "settled":
                 freed_at.append(event["at"])
                 if event["name"] in since and event["status"] == "finished":

@@ -26,8 +26,8 @@ from autotune.trainer.run import device_batches, run_job
 from reports.live.runs import machine
 
 # width, layers, batch tokens, steps: a large trial, a 5-minute run's model, and a larger one.
-SIZES = [(32, 2, 1024, 30), (96, 3, 2048, 10), (192, 5, 2048, 5)]
-PAIRS = 15
+SIZES = [(32, 2, 1024, 12), (96, 3, 2048, 5), (192, 5, 2048, 3)]
+PAIRS = 31
 
 
 def plain_step_seconds(recipe: Recipe, store: TokenStore) -> float:

@@ -51,6 +51,19 @@ def test_another_budget_rescales_the_recipe_and_shows_what_changed(searched, tmp
     assert autotune.load_model(tmp_path).architecture == result.recipe.architecture
 
 
+def test_setting_one_value_leaves_the_others_as_they_were(searched, tmp_path):
+    old, new = searched.recipe, autotune.train(searched.recipe, set={"lr": 0.01}, out=tmp_path, quiet=True).recipe
+    assert (new.lr, new.forecast) == (0.01, None)
+    assert (new.model, new.seq_len, new.batch_tokens) == (old.model, old.seq_len, old.batch_tokens)
+
+
+def test_an_edited_recipe_loses_its_forecast_and_unused_budget_is_pointed_out(searched, tmp_path):
+    result = autotune.train(searched.recipe.replace(steps=10), out=tmp_path, quiet=True)
+    assert result.forecast is None
+    assert "edited" in result.notes[0]
+    assert "limit of 10 steps" in result.notes[1]
+
+
 def test_no_search_trains_the_formula_recipe(session, corpus_folder, tmp_path):
     result = autotune.tune(budget="2e10flops", data=[corpus_folder], no_search=True, out=tmp_path, quiet=True)
     assert (result.status, result.trials, result.budget.search) == ("finished", 0, 0)

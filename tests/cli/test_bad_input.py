@@ -75,6 +75,7 @@ def test_one_message_names_the_cause(refusal, command):
         ("budgte: 5m", "", "autotune.yaml: Unknown option 'budgte'. Did you mean 'budget'?"),
         ("budget: 5m\ngpus: lots", "", "autotune.yaml: gpus is 'lots'"),
         ("budget: 5m\nsearch-budget: 1m\nno-search: yes", "", "Drop one"),
+        ("budget: 5m\nsearch-budget: 1m", "--no-search --data nowhere", "no such file"),
         ("budget: 5m\nset: {wsd.decay: 0.2}", "--set schedule=cosine", "has no effect"),
         ("budget 5m", "", "`name: value`"),
     ],

@@ -1,9 +1,11 @@
 import os
 
 import psutil
+import pytest
 
-from autotune.cluster.embedded import ray_session
+from autotune.cluster.embedded import ray_session, usable_devices
 from autotune.core.devices import Devices, Gpu
+from autotune.core.errors import InputError
 from autotune.recipe.job import Job
 from tests.support import make_recipe
 
@@ -32,3 +34,25 @@ def test_each_worker_gets_its_own_gpu_and_nothing_is_left_behind(tmp_path, store
     assert len(started) >= 4
     assert [each for each in started if each.is_running() and each.status() != psutil.STATUS_ZOMBIE] == []
     assert dict(os.environ) == environment
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA out of memory. Tried to allocate 2 GiB", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate(handle)", True),
+        ("DefaultCPUAllocator: can't allocate memory", True),
+        ("mat1 and mat2 shapes cannot be multiplied", False),
+    ],
+)
+def test_running_out_of_memory_is_told_from_other_crashes(message, expected):
+    from autotune.cluster.worker import is_out_of_memory
+
+    assert is_out_of_memory(RuntimeError(message)) is expected
+
+
+def test_a_callers_smaller_session_limits_the_devices(tmp_path):
+    with ray_session(Devices(1), tmp_path):
+        assert usable_devices(None, None).cpus == 1
+        with pytest.raises(InputError, match="Ray session has 1 CPU"):
+            usable_devices(None, 2)

@@ -25,4 +25,5 @@ def test_the_weakest_card_sets_precision_and_memory():
 
 
 def test_a_large_cpu_is_split_into_a_few_threaded_workers():
-    assert (Devices(64).workers, Devices(64).threads_per_worker) == (8, 8)
+    split = {cores: (Devices(cores).workers, Devices(cores).threads_per_worker) for cores in (1, 2, 7, 12, 64)}
+    assert split == {1: (1, 1), 2: (2, 1), 7: (7, 1), 12: (6, 2), 64: (8, 8)}

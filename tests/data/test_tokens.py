@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+from autotune.core.errors import InputError
+from autotune.data.patience import Patience
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
 from autotune.data.splits import split_blocks
@@ -84,3 +86,8 @@ def test_a_sample_of_held_out_text_stands_for_its_share_of_the_bytes(store):
     sample = whole.sample(512, span=64)
     assert len(sample) == 512
     assert sample.size == (sample.targets != IGNORED).sum()
+
+
+def test_a_vocabulary_too_slow_to_learn_is_refused_in_advance(corpus_folder):
+    with pytest.raises(InputError, match="Learning a vocabulary of 5000"):
+        prepare(survey([str(corpus_folder)]), "bpe-5000", Patience(0.001))

@@ -2,6 +2,7 @@ import pytest
 
 import autotune
 from autotune import InputError, Recipe
+from autotune.recipe.model import Forecast
 from tests.support import ROOT, make_recipe
 
 SAMPLE = ROOT / "tests/samples/run-format-1"
@@ -24,6 +25,7 @@ def edited(tmp_path):
     [
         ("\n", "\r\n", "utf-8-sig"),
         ("\n", "\r\n", "utf-16"),
+        (" ", "\xa0", "utf-8"),
         ("lr: 0.02", "lr: 2e-2", "utf-8"),
         ("clipping: false", "clipping: off", "utf-8"),
         ("optimizer: muon", "optimizer: Muon", "utf-8"),
@@ -71,3 +73,10 @@ def test_a_format_1_run_folder_opens_and_gives_the_same_scores():
     assert Recipe.load(SAMPLE).model.width == 16
     score = autotune.evaluate(SAMPLE, data=ROOT / "tests/samples/text.txt")
     assert score.value == pytest.approx(3.4663, abs=1e-3)
+
+
+def test_a_forecast_holds_until_the_recipe_is_edited(tmp_path):
+    make_recipe().with_forecast(Forecast(value=2, low=1.9, high=2.1)).save(tmp_path / "recipe.yaml")
+    recipe = Recipe.load(tmp_path)
+    assert recipe.replace(seed=3).forecast_holds
+    assert not recipe.replace(lr=0.5).forecast_holds

@@ -83,6 +83,7 @@ def test_pinned_settings_hold_in_the_final_run_and_in_every_trial(pins):
     [
         ({"layout.dp": 3}, "at most 2"),
         ({"batch_tokens": 1000, "seq_len": 128}, "such as 1024"),
+        ({"batch_tokens": 100_003}, "such as 99968"),
         ({"precision": "tf32"}, "NVIDIA"),
         ({"clipping": True, "layout.zero": 2}, "clip Muon's update"),
     ],
@@ -100,6 +101,22 @@ def test_the_ladder_has_several_scales_and_its_largest_trials_take_several_gpus(
     assert max(costs) > 3 * min(costs)
     assert len({ladder.system(scale).ranks for scale in scales}) > 1
     assert ladder.final_scales({}, 17000)[0].tokens < ladder.final_scales({}, 0)[0].tokens
+
+
+def test_a_round_batch_keeps_every_gpu_and_a_long_sequence():
+    recipe = formula_recipe(make_planner(corpus_of(1e11), {"batch_tokens": "500k"}, h100s(8), timed=True), 86400)
+    assert (recipe.batch_tokens, recipe.layout.dp) == (500_000, 8)
+    assert 1024 < recipe.seq_len < 4096
+
+
+def test_a_scale_is_open_for_as_long_as_its_trials_can_end_in_time():
+    ladder = Ladder(make_planner(corpus_of(1e11), devices=h100s(8), timed=True), 10000, lambda _: 75000)
+    every = list(ladder.trial_scales())
+    assert ladder.limit(6000) >= max(ladder.cost(scale, {}) for scale in every)
+    assert ladder.trial_scales() == every
+    ladder.limit(1500)
+    assert 0 < len(ladder.trial_scales()) < len(every)
+    assert all(ladder.cost(each, {}) * 8 / ladder.system(each).ranks <= 1500 for each in ladder.trial_scales())
 
 
 def test_scoring_costs_a_trial_under_a_tenth():

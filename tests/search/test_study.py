@@ -7,7 +7,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
 from autotune.search.policy import ScalingPolicy
-from autotune.search.problem import Observation
+from autotune.search.problem import Observation, Scale, Stop
 from autotune.search.sampler import ScalingSampler
 from autotune.search.study import open_study
 from tests.search.world import CHOICES, DIALS, World, search
@@ -74,3 +74,27 @@ def test_the_sampler_learns_from_a_plain_study():
     assert sampler.policy.predict(proposal.scale, proposal.settings).value == pytest.approx(2.5, rel=0.005)
     with pytest.raises(RuntimeError, match="prepare"):
         study.ask()
+
+
+def test_a_rehearsal_runs_the_best_recipe_at_the_scale_asked_and_narrows_the_forecast():
+    world = World(dials=DIALS[2:], choices=(), best_factors={"lr": 10})
+    policy = open_study(world, None, 0)
+    search(world, policy, allowance=10.0)
+    final = policy.recommend(10.0)
+    scale = Scale(final.scale.params / 2, final.scale.tokens / 4)
+    rehearsal = policy.rehearse(scale, 10.0)
+    assert rehearsal.scale == scale
+    assert rehearsal.settings["lr"] > 3 * world.dials[0].rule(scale, rehearsal.settings)
+    loss = policy.predict(scale, rehearsal.settings).value
+    policy.tell(rehearsal.number, Observation(scale, rehearsal.settings, "finished", loss, rehearsal.cost))
+    after = policy.predict(final.scale, final.settings)
+    assert after.high - after.low < 0.8 * (final.prediction.high - final.prediction.low)
+
+
+def test_a_withdrawn_trial_teaches_nothing_and_is_not_waited_for(tmp_path):
+    policy = open_study(World(), tmp_path / "study.log", 0)
+    formula = policy.recommend(0.0)
+    policy.withdraw(policy.ask(0.0, 10.0).number)
+    assert policy.recommend(0.0) == formula
+    assert isinstance(policy.ask(0.0, 0.0), Stop)
+    assert load(tmp_path / "study.log").trials[0].state == TrialState.PRUNED

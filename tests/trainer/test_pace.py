@@ -34,3 +34,8 @@ def test_a_step_limit_that_comes_first_decays_in_full():
 def test_a_slow_first_step_does_not_end_the_run():
     fractions, _ = simulate(10**9, 20.0, lambda now: 0.1 if now else 3.0, scoring_steps=50)
     assert len(fractions) > 100
+
+
+def test_one_stall_does_not_set_the_rest_aside_for_scoring():
+    _, ended = simulate(10**9, 100.0, lambda now: 3.0 if 20 <= now < 20.1 else 0.1, scoring_steps=1000)
+    assert ended == pytest.approx(50, abs=1)

@@ -1,0 +1,36 @@
+"""Gives up on preparing data as soon as it looks too slow for a time budget."""
+
+import time
+from collections.abc import Callable
+
+from autotune.core.errors import InputError
+from autotune.core.units import format_duration
+
+_SECONDS_BEFORE_JUDGING = 2.0
+
+
+class Patience:
+    def __init__(self, seconds: float | None = None) -> None:
+        """The longest that one stage of preparing may take. None is no limit."""
+        self.seconds = seconds
+
+    def expect(self, stage: str, seconds: float) -> None:
+        if self.seconds is not None and seconds > self.seconds:
+            raise InputError(
+                f"{stage} takes about {format_duration(seconds)}, and the budget can spare "
+                f"{format_duration(self.seconds)}. Raise --budget, give less --data, or use --tokenizer bytes."
+            )
+
+    def follow(self, stage: str) -> Callable[[float], None]:
+        """A callback for the fraction of a stage that is done."""
+        began = time.monotonic()
+
+        def check(done: float) -> None:
+            elapsed = time.monotonic() - began
+            if elapsed > _SECONDS_BEFORE_JUDGING and done > 0:
+                self.expect(stage, elapsed / done)
+
+        return check
+
+
+ENDLESS = Patience()

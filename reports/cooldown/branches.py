@@ -1,0 +1,79 @@
+"""Would cool-down branches off one constant-rate run be a cheaper way to see several horizons?
+
+python -m reports.cooldown.branches
+"""
+
+import math
+import os
+import statistics
+from pathlib import Path
+
+from autotune.core.devices import find_devices
+from autotune.data.prepare import prepare
+from autotune.data.sources import survey
+from autotune.recipe.job import Job, Scoring
+from autotune.recipe.model import Data
+from autotune.search.planner import Planner
+from autotune.search.problem import Settings
+from autotune.space.formula import Formula
+from autotune.space.space import Space
+from autotune.tasks.shapes import nearest_shape
+from autotune.trainer.group import process_group
+from autotune.trainer.run import run_job
+from reports.live.runs import machine
+
+HORIZONS = (75_000, 150_000, 300_000)
+DECAYS = (0.65, 0.2)
+SEEDS = (0, 1)
+PARAMS = 25_000
+
+
+def loss(planner: Planner, tokens: int, settings: Settings) -> float:
+    recipe = planner.recipe(nearest_shape(planner.shapes, PARAMS), tokens, settings, planner.system)
+    assert recipe is not None
+    with process_group("cpu"):
+        return run_job(Job(recipe, planner.store.folder, scorings={"all": Scoring("validation")})).scores["all"]
+
+
+def branch(planner: Planner, tokens: int, decay: float) -> float:
+    """A branch takes the very steps of a run with the longest horizon's settings and warm-up, decayed earlier."""
+    longest = planner.complete(PARAMS, HORIZONS[-1], {})
+    return loss(planner, tokens, longest | {"wsd.decay": decay, "warmup.fraction": 0.02 * HORIZONS[-1] / tokens})
+
+
+def main() -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store, devices = prepare(survey([]), "bpe-2048"), find_devices(0, 1)
+    planners = [Planner(store, Data(tokenizer="bpe-2048"), devices, Space(), Formula(), False, seed) for seed in SEEDS]
+    separate = [statistics.fmean(loss(planner, tokens, {}) for planner in planners) for tokens in HORIZONS]
+    losses = {"Separate runs": (1.0, separate)}
+    for decay in DECAYS:
+        cost = (HORIZONS[-1] + decay * sum(HORIZONS[:-1])) / sum(HORIZONS)
+        branches = [statistics.fmean(branch(planner, tokens, decay) for planner in planners) for tokens in HORIZONS]
+        losses[f"Branches, decay over {decay:.0%}"] = (cost, branches)
+
+    def reach(values: list[float]) -> float:
+        slope = math.log(values[-1] / values[0]) / math.log(HORIZONS[-1] / HORIZONS[0])
+        return float(values[-1] * 20**slope)
+
+    lines = [
+        "# Cool-down branches",
+        "",
+        f"Measured by `python -m reports.cooldown.branches` on the demo corpus, on {machine()}.",
+        f"One small model at three horizons; validation bits per byte, the mean of {len(SEEDS)} seeds. Separate runs",
+        "each get the formula's batch, sequence length and rate; branches must share the longest horizon's. The last",
+        "column is how far a power law through them moves a forecast at 20 times the tokens.",
+        "",
+        "| Way | Tokens trained | " + " | ".join(f"{tokens:,}" for tokens in HORIZONS) + " | Forecast moves by |",
+        "|---|---|" + "---|" * (len(HORIZONS) + 1),
+        *(
+            f"| {way} | {cost:.0%} | {' | '.join(f'{value:.3f}' for value in values)} | "
+            f"{reach(values) / reach(separate) - 1:+.1%} |"
+            for way, (cost, values) in losses.items()
+        ),
+    ]
+    Path(__file__).with_name("results.md").write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main()
