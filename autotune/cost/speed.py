@@ -56,8 +56,11 @@ class SpeedModel:
     def step_seconds(self, workload: Workload) -> float:
         return float(_terms(workload) @ self._rates)
 
-    def observe(self, workload: Workload, step_seconds: float, steps: int = 1) -> None:
-        """Refit the logarithms of the rates, which keeps them positive, by Gauss-Newton."""
+    def observe(self, workload: Workload, step_seconds: float, steps: int = 1, anchor: bool = False) -> None:
+        """Refit the logarithms of the rates, which keeps them positive, by Gauss-Newton.
+
+        An `anchor` is the final run's own workload: no number of small trials may outvote its timing.
+        """
         # A machine's speed wanders, so a longer measurement counts for more, up to a point.
         weight = min(_MOST_WEIGHT, max(0.5, steps * step_seconds))
         self._seen.append((_terms(workload), step_seconds, weight))
@@ -72,3 +75,5 @@ class SpeedModel:
             curvature = shares.T @ (trust[:, None] * shares) + precision
             shift += 0.7 * np.linalg.solve(curvature, shares.T @ (trust * errors) - precision @ shift)
         self._rates = self._prior * np.exp(shift)
+        if anchor:
+            self._rates *= step_seconds / self.step_seconds(workload)

@@ -49,7 +49,7 @@ class Outcome:
     seconds: float = 0.0
     setup_seconds: float = 0.0
     step_seconds: float | None = None
-    """The mean step, leaving out the first."""
+    """The mean step, once under way."""
     first_losses: tuple[float, ...] = ()
     scores: dict[str, float] = field(default_factory=dict)
     scored_tokens: int = 0

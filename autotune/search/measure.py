@@ -13,6 +13,8 @@ from autotune.search.planner import Planner
 from autotune.search.system import System, kernel_options, system_on
 
 _STEPS = 4
+# The chosen recipe is timed for longer, since its speed goes into the forecast.
+_MOST_CONFIRMING_STEPS = 40
 # Timings this short are noisy; a change has to win clearly.
 _CLEAR_GAIN = 0.95
 
@@ -27,7 +29,7 @@ class Gauge:
     ) -> None:
         """Set the planner's system: first one that fits, then one change at a time while the allowance lasts."""
         planner, end = self._planner, self._ledger.spent + allowance
-        fitting = self._first_that_fits(recipe_on, allowance)
+        fitting = self._first_that_fits(recipe_on, allowance, _STEPS if explore else _MOST_CONFIRMING_STEPS)
         if fitting is None:
             return
         best, seconds = fitting
@@ -39,20 +41,21 @@ class Gauge:
             cost = _STEPS * (seconds if planner.timed else Workload.of(recipe).step_flops)
             if self._ledger.spent + cost > end:
                 break
-            step = self._probe(recipe).step_seconds
+            step = self._probe(recipe, _STEPS).step_seconds
             if step and step / recipe.batch_tokens < _CLEAR_GAIN * seconds / best.batch_tokens:
                 planner.system, best, seconds = system, recipe, step
-        planner.speed.observe(Workload.of(best), seconds, _STEPS)
+        planner.speed.observe(Workload.of(best), seconds, _STEPS, anchor=not explore)
 
     def _first_that_fits(
-        self, recipe_on: Callable[[System], Recipe | None], allowance: float
+        self, recipe_on: Callable[[System], Recipe | None], allowance: float, most_steps: int
     ) -> tuple[Recipe, float] | None:
         planner, error = self._planner, None
         while recipe := recipe_on(planner.system):
             # Speed does not size a FLOP budget's run, so a tiny one is not spent on measuring it.
             if not planner.timed and _STEPS * Workload.of(recipe).step_flops > allowance:
                 return None
-            outcome = self._probe(recipe)
+            affordable = int(allowance / planner.step_cost(Workload.of(recipe))) if planner.timed else 0
+            outcome = self._probe(recipe, max(_STEPS, min(most_steps, affordable // 2)))
             if outcome.status == "crashed":
                 raise RunError(f"Training fails here:\n{outcome.error}")
             if outcome.status == "out_of_time":
@@ -94,10 +97,10 @@ class Gauge:
         if "layout.zero" not in space.pins and first.layout.dp > 1:
             yield from (changed(zero=stage) for stage in range(first.layout.zero + 1, 4))
 
-    def _probe(self, recipe: Recipe) -> Outcome:
+    def _probe(self, recipe: Recipe, steps: int) -> Outcome:
         self._count += 1
         name = f"probe-{self._count}"
-        job = Job(recipe.replace(steps=_STEPS), self._planner.store.folder)
+        job = Job(recipe.replace(steps=steps), self._planner.store.folder)
         self._ledger.reserve(name, job_flops(job, self._planner.store), recipe=job.recipe.model_dump(mode="json"))
         outcome = self._run(job)
         self._ledger.settle(name, outcome.flops, **outcome.record())

@@ -31,7 +31,8 @@ class Watch:
 
     @property
     def step_seconds(self) -> float | None:
-        return fmean(self._durations) if self._durations else None
+        """The mean of the later half: the first steps also fill caches and grow the heap."""
+        return fmean(list(self._durations)[len(self._durations) // 2 :]) if self._durations else None
 
     def see(self, step: Step) -> None:
         now = time.monotonic()

@@ -40,7 +40,8 @@ def plain_step_seconds(recipe: Recipe, store: TokenStore) -> float:
         optimizer.step()
         optimizer.zero_grad()
         ends.append(time.monotonic())
-    return (ends[-1] - ends[0]) / (len(ends) - 1)
+    later = ends[(len(ends) - 1) // 2 :]  # the steps that the trainer times
+    return (later[-1] - later[0]) / (len(later) - 1)
 
 
 def trainer_step_seconds(recipe: Recipe, store: TokenStore) -> float:

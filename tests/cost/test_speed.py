@@ -27,3 +27,13 @@ def test_several_tell_overhead_from_work():
         speed.observe(each, true_seconds(each))
     for unseen in (workload(48, 8), workload(320, 256)):
         assert speed.step_seconds(unseen) == pytest.approx(true_seconds(unseen), rel=0.2)
+
+
+def test_small_trials_do_not_outvote_the_timing_of_the_final_run():
+    speed, small, final = SpeedModel("cpu"), workload(32, 8), workload(48, 16)
+    measured = speed.step_seconds(final)
+    slowed = 2 * speed.step_seconds(small)
+    for _ in range(20):
+        speed.observe(small, slowed, steps=100)
+    speed.observe(final, measured, anchor=True)
+    assert speed.step_seconds(final) == pytest.approx(measured, rel=0.05)
