@@ -1,0 +1,229 @@
+"""Turns --data values, `[train=|validation=|test=]PATH[:WEIGHT]`, into files sorted by split."""
+
+import glob
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from autotune.core.errors import InputError
+from autotune.core.extras import require
+from autotune.core.textfile import format_suffix, read_text
+
+SPLITS = ("train", "validation", "test")
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+_PAPERWORK = re.compile(r"(readme|licen[cs]e|copying|notice|citation)\b", re.IGNORECASE)
+_HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(#(?P<subset>[\w.-]+))?")
+_FILE_SUFFIX = re.compile(r"\.(txt|md|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bin|np[yz]|zip|tar)$", re.IGNORECASE)
+
+Splits = dict[str, tuple[Path, ...]]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    weight: float | None
+    """Its share of training, relative to the others' weights. Either every source has one or none does."""
+    splits: Splits
+    """`train`, and `validation` or `test` if the user brought them."""
+    notes: tuple[str, ...] = ()
+
+
+class _Given(NamedTuple):
+    split: str | None
+    place: str
+    weight: str | None
+
+
+def normalise_source(text: str) -> str:
+    """As a recipe keeps it: valid from any working folder. Links stay, since their targets may change."""
+    split, place, weight = _parse(text)
+    if not _is_hub_name(place):
+        place = os.path.abspath(os.path.expanduser(place))  # noqa: PTH100, PTH111
+    return f"{f'{split}=' if split else ''}{place}{f':{weight}' if weight else ''}"
+
+
+def locate(sources: Sequence[str]) -> list[Source]:
+    """One for each value that has training data. A `validation=` or `test=` value joins the one before it."""
+    given = [_parse(text) for text in sources]
+    trained = [each for each in given if _is_trained(each)]
+    if given and not trained:
+        raise InputError(f"--data {sources[0]} is held out, and there is no training data. Add --data train=PATH.")
+    if len({each.weight is None for each in trained}) > 1:
+        bare = next(each.place for each in trained if each.weight is None)
+        raise InputError(f"--data {bare} has no weight, and others do. Give every source one, as in {bare}:1.")
+    located = [_source(each) for each in trained]
+    before = 0
+    for each in given:
+        if _is_trained(each):
+            before += 1
+            continue
+        if each.weight:
+            raise InputError(f"--data {each.split}={each.place} is not trained on, so remove its :{each.weight}.")
+        index, split = max(0, before - 1), _SPLIT_WORDS[str(each.split)]
+        own, held = located[index], _source(each)
+        files = _unique([*own.splits.get(split, ()), *held.splits[split]])
+        located[index] = replace(own, splits={**own.splits, split: files}, notes=own.notes + held.notes)
+    held_out = {file.resolve() for each in located for split in SPLITS[1:] for file in each.splits.get(split, ())}
+    return [_without(each, held_out, several=len(located) > 1) for each in located]
+
+
+def files_under(path: Path) -> list[Path]:
+    """The file, or all in the folder but hidden ones and runs. Broken links are kept, for their reader to report."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"--data {path}: no such file or folder. Check the path.")
+    files, seen = [], set()
+    for folder, subfolders, names in os.walk(path, followlinks=True, onerror=_refuse):
+        real = os.path.realpath(folder)
+        # A run folder inside the data is output, not text to learn; a folder seen before is a link loop.
+        if real in seen or ("journal.jsonl" in names and "logs" in subfolders):
+            subfolders.clear()
+            continue
+        seen.add(real)
+        if "state.json" in names and "dataset_info.json" in names:
+            names = _saved_dataset_files(Path(folder, "state.json"))
+        elif "dataset_dict.json" in names:
+            names = []
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        files += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
+    return [file for file in files if file.is_file() or not file.exists()]
+
+
+def split_named(name: str) -> str | None:
+    """The split that a file's or folder's name stands for."""
+    splits = {_SPLIT_WORDS.get(word) for word in re.findall(r"t10k|[^\W\d_]+", name.lower())} - {None}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _refuse(error: OSError) -> None:
+    raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path and its access.")
+
+
+def _saved_dataset_files(state: Path) -> list[str]:
+    """The folder may also hold the caches of transforms, which would repeat its rows."""
+    try:
+        return [entry["filename"] for entry in json.loads(read_text(state))["_data_files"]]
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise InputError(f"{state} is damaged. Save the data set again with save_to_disk.") from None
+
+
+def _exists(place: str) -> bool:
+    return os.path.lexists(os.path.expanduser(place))  # noqa: PTH111
+
+
+def _parse(text: str) -> _Given:
+    prefix, _, rest = text.partition("=")
+    readings = [_Given(None, text, None), *([_Given(prefix, rest, None)] if rest and prefix in _SPLIT_WORDS else [])]
+    for split, whole, _ in list(readings):
+        place, _, weight = whole.rpartition(":")
+        if place and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", weight):
+            readings.append(_Given(split, place, weight))
+    given = next((each for each in readings if _exists(each.place)), readings[-1])
+    if not given.place.strip():
+        raise InputError("--data is empty. Give it a file or a folder.")
+    if given.weight and not 0 < float(given.weight) < math.inf:
+        raise InputError(f"--data {text}: a weight must be above zero. Raise it, or leave the source out.")
+    return given
+
+
+def _is_trained(given: _Given) -> bool:
+    return _SPLIT_WORDS[given.split or "train"] == "train"
+
+
+def _is_hub_name(place: str) -> bool:
+    match = _HUB_NAME.fullmatch(place)
+    return match is not None and not _exists(match["owner"]) and not _FILE_SUFFIX.search(place)
+
+
+def _source(given: _Given) -> Source:
+    splits, left_out = _hub_files(given.place) if _is_hub_name(given.place) else _local_files(given.place)
+    if given.split:
+        split = _SPLIT_WORDS[given.split]
+        splits = {split: splits.get(split) or tuple(file for files in splits.values() for file in files)}
+    elif "train" not in splits:
+        raise InputError(f"--data {given.place} has no training split. Save the one you want, and give its folder.")
+    notes = []
+    if len(splits) > 1:
+        notes.append(f"{given.place} has its own splits: {', '.join(splits)}.")
+    if left_out:
+        names = ", ".join(left_out[:3]) + (", ..." if len(left_out) > 3 else "")
+        notes.append(f"Left out {len(left_out)} item(s) in {given.place} that belong to no split: {names}.")
+    return Source(given.place, float(given.weight) if given.weight else None, splits, tuple(notes))
+
+
+def _local_files(place: str) -> tuple[Splits, list[str]]:
+    root = Path(os.path.expanduser(place))  # noqa: PTH111
+    if _exists(place) or not glob.has_magic(place):
+        files = files_under(root)
+    else:
+        matches = [Path(match) for match in sorted(glob.glob(str(root), recursive=True))]  # noqa: PTH207
+        if not matches:
+            raise InputError(f"--data {place} matches no file. Check the pattern.")
+        files = list(_unique(file for match in matches for file in files_under(match)))
+        root = Path(os.path.commonpath([match.parent for match in matches]))
+    if not files:
+        raise InputError(f"There are no files in {place}: it is empty. Give --data some files.")
+    by_split: dict[str | None, list[Path]] = {}
+    for file in files:
+        named = (split_named(part) for part in file.relative_to(root).parts)
+        by_split.setdefault(next(filter(None, named), None), []).append(file)
+    if not _are_splits(by_split):
+        return {"train": tuple(files)}, []
+    splits = {split: tuple(by_split[split]) for split in SPLITS if split in by_split}
+    return splits, [str(file.relative_to(root)) for file in by_split.get(None, ())]
+
+
+def _are_splits(by_split: dict[str | None, list[Path]]) -> bool:
+    """A novel called night_train.txt, or a class of pictures of trains, is one among many of its kind."""
+    if "train" not in by_split:
+        return False
+    suffixes = {format_suffix(file) for file in by_split["train"]}
+    alike = sum(format_suffix(file) in suffixes and not _PAPERWORK.match(file.name) for file in by_split.get(None, ()))
+    held_out = sum(len(by_split.get(split, ())) for split in SPLITS[1:])
+    return alike <= (len(by_split["train"]) + held_out if held_out else 0)
+
+
+def _hub_files(place: str) -> tuple[Splits, list[str]]:
+    require("datasets", f"--data {place} is no file or folder here, and reading it from the hub")
+    import datasets
+
+    name, _, subset = place.partition("#")
+    try:
+        parts = datasets.load_dataset(name, subset or None)
+    except Exception as error:  # the library, the hub's client and the network each have their own kinds
+        raise InputError(
+            f"--data {place}: no such file or folder, and the hub gave no such data set "
+            f"({' '.join(str(error).split())[:300]}). Check the path; name a subset as {name}#SUBSET; "
+            "for a gated data set, run `hf auth login`."
+        ) from None
+    splits: Splits = {}
+    for part, rows in parts.items():
+        if split := split_named(part):
+            splits[split] = (*splits.get(split, ()), *(Path(entry["filename"]) for entry in rows.cache_files))
+    return splits, [part for part in parts if not split_named(part)]
+
+
+def _unique(files: Iterable[Path]) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(files))
+
+
+def _without(source: Source, held_out: set[Path], several: bool) -> Source:
+    train = tuple(file for file in source.splits["train"] if not held_out or file.resolve() not in held_out)
+    if not train:
+        raise InputError(f"--data {source.name} is given both to train on and to hold out. Give other files for one.")
+    notes = source.notes
+    if len(train) < len(source.splits["train"]):
+        notes += (f"Files of {source.name} that are also held out are not trained on.",)
+    if several and (split := split_named(Path(source.name).name)) in SPLITS[1:]:
+        notes += (f"{source.name} is trained on. To hold it out, write --data {split}={source.name}.",)
+    return replace(source, splits={**source.splits, "train": train}, notes=notes)
