@@ -1,0 +1,90 @@
+"""Brings any picture to the one size and colour that a model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.core.extras import require
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+Pixels = NDArray[np.uint8]
+"""Channels last."""
+Span = tuple[float, float]
+"""The values that become 0 and 255."""
+
+BYTE_RANGE = (0.0, 255.0)
+GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+
+
+class Form(NamedTuple):
+    rows: int
+    columns: int
+    channels: int
+
+    def describe(self) -> str:
+        colour = {1: "grey", 3: "colour"}.get(self.channels, f"{self.channels}-channel")
+        return f"{self.columns}x{self.rows} {colour}"
+
+
+def usual_span(spans: Sequence[Span]) -> Span | None:
+    """The scale that arrays with these least and greatest values are likely to be on."""
+    if not spans:
+        return None
+    low, high = min(span[0] for span in spans), max(span[1] for span in spans)
+    if low >= 0 and high <= 1:
+        return 0.0, 1.0
+    return BYTE_RANGE if low >= 0 and 127 < high <= 255 else (low, high)
+
+
+def to_bytes(values: NDArray[Any], span: Span | None) -> Pixels:
+    """Bytes stay as they are."""
+    if values.dtype == np.uint8:
+        return values
+    low, high = span or BYTE_RANGE
+    scaled = (values.astype(np.float64) - low) * (255 / (high - low or 1))
+    return np.clip(scaled.round(), 0, 255).astype(np.uint8)
+
+
+def fit_array(pixels: Pixels, form: Form) -> Pixels:
+    """Raises ValueError if the channels are neither grey nor colour, and differ."""
+    if pixels.shape == form:
+        return pixels
+    if pixels.shape[2] > 4 or form.channels not in (1, 3):
+        raise ValueError(f"{Form(*pixels.shape).describe()} images cannot be made {form.describe()}")
+    require("PIL", "Resizing images")
+    from PIL import Image
+
+    return _fit(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), form)
+
+
+def read_picture(file: Path, form: Form) -> Pixels:
+    from PIL import Image, ImageOps
+
+    if form.channels not in (1, 3):
+        raise ValueError(f"a picture cannot be made {form.describe()}")
+    with Image.open(file) as picture:
+        picture.draft(None, (2 * max(form[:2]),) * 2)  # a JPEG decodes far faster at a smaller scale
+        return _fit(ImageOps.exif_transpose(picture), form)
+
+
+def _fit(picture: Image.Image, form: Form) -> Pixels:
+    from PIL import Image, ImageOps
+
+    if picture.mode.startswith(("I", "F")):
+        # Pillow would clip these at 255.
+        values = np.nan_to_num(np.asarray(picture))
+        span = (0.0, 65535.0) if picture.mode.startswith("I;16") else (float(values.min()), float(values.max()))
+        picture = Image.fromarray(to_bytes(values, span))
+    elif picture.mode in ("RGBA", "LA", "PA", "P") or "transparency" in picture.info:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    picture = picture.convert("L" if form.channels == 1 else "RGB")
+    if picture.size != (form.columns, form.rows):
+        picture = ImageOps.fit(picture, (form.columns, form.rows))
+    return np.asarray(picture).reshape(form)

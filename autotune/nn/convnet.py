@@ -1,0 +1,50 @@
+"""A small-to-large residual convolutional net.
+
+It normalises by groups of channels, not by batch, so every layout gives the same gradient and all
+ranks hold the same model.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from autotune.nn.vision_plans import Convolution, ConvPlan
+
+_CHANNELS_IN_A_GROUP = 8
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Convolution) -> None:
+        super().__init__()
+        self.pools = shape.pools
+        self.convolution = nn.Conv2d(
+            shape.inputs, shape.outputs, shape.kernel, shape.stride, shape.kernel // 2, bias=False
+        )
+        self.norm = nn.GroupNorm(shape.outputs // math.gcd(shape.outputs, _CHANNELS_IN_A_GROUP), shape.outputs)
+        nn.init.kaiming_normal_(self.convolution.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = self.convolution(x)
+        if self.pools:
+            # Pooling first leaves the norm and the activation a quarter of the work.
+            return functional.relu(self.norm(functional.max_pool2d(mixed, 2, ceil_mode=True)), inplace=True)
+        return x + functional.relu(self.norm(mixed), inplace=True)
+
+
+class ConvNet(nn.Module):
+    """From (images, rows, columns, channels) to the features that the head reads."""
+
+    def __init__(self, plan: ConvPlan) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*map(Layer, plan.convolutions))
+        self.positions = plan.head_positions
+        self.features = plan.head_inputs
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Only the view changes: channels stay last in memory, where convolutions and pooling are fastest.
+        x: Tensor = self.layers(images.permute(0, 3, 1, 2).to(memory_format=torch.channels_last))
+        if self.positions == 1:
+            return x.mean((2, 3))
+        return x.permute(0, 2, 3, 1).flatten(1) * self.positions**-0.5

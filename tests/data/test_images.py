@@ -1,0 +1,186 @@
+import gzip
+import pickle
+import struct
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from autotune.core.errors import InputError
+from autotune.data.image_splits import deal_images
+from autotune.data.images import prepare_images
+from autotune.data.locate import locate
+
+PIXELS = np.random.default_rng(0).integers(256, size=(60, 6, 8, 3), dtype=np.uint8)
+LABELS = np.repeat([0, 2, 10], 20)
+
+
+def prepared(*sources):
+    return prepare_images(locate([str(each) for each in sources]))
+
+
+def dealt(*sources):
+    located = locate([str(each) for each in sources])
+    store = prepare_images(located)
+    return store, deal_images(store, located)
+
+
+def everything(store):
+    pixels, labels = store.take(np.arange(store.count))
+    return pixels, [store.classes[label] for label in labels]
+
+
+def npz(path, **arrays):
+    np.savez_compressed(path, **arrays)
+    return path
+
+
+def idx(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+
+
+def folders(root, pixels=PIXELS, labels=LABELS):
+    for number, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        (root / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / str(label) / f"{number:03}.png")
+    return root
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"images": PIXELS, "labels": LABELS},
+        {"X": PIXELS.transpose(0, 3, 1, 2), "y": LABELS[:, None]},
+        {"x_train": PIXELS / 255, "y_train": LABELS.astype(np.float32)},
+        {"train_images": PIXELS.astype(">i4"), "train_labels": LABELS.astype("S2")},
+        {"data": PIXELS / 127.5 - 1, "target": np.eye(11)[LABELS]},
+        {"arr_0": np.asfortranarray(PIXELS), "arr_1": LABELS.astype(str)},
+    ],
+    ids=lambda arrays: "+".join(arrays),
+)
+def test_every_way_of_saving_arrays_gives_the_same_images(arrays, tmp_path):
+    store = prepared(npz(tmp_path / "set.npz", **arrays))
+    pixels, labels = everything(store)
+    assert (pixels == PIXELS).all()
+    assert (labels, store.classes) == (list(map(str, LABELS)), ["0", "2", "10"])
+
+
+def test_idx_files_keep_their_test_split_whether_gzipped_or_not(tmp_path):
+    grey, labels = PIXELS[..., 0], np.arange(60) % 3
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(grey[:50])))
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(idx(grey[:50]))
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(labels[:50])))
+    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(idx(grey[50:]))
+    (tmp_path / "t10k-labels.idx1-ubyte").write_bytes(idx(labels[50:]))
+    store, deal = dealt(tmp_path)
+    assert (everything(store)[0][..., 0] == grey).all()
+    assert sorted(deal.held_out["test"]) == list(range(50, 60))
+    assert sorted([*deal.train[0], *deal.held_out["validation"]]) == list(range(50))
+
+
+def test_pictures_of_any_size_and_mode_are_fitted_and_what_is_left_out_is_named(tmp_path):
+    odd = folders(tmp_path) / "odd"
+    odd.mkdir()
+    tags = Image.Exif()
+    tags[0x0112] = 6
+    Image.fromarray(np.rot90(PIXELS[0])).save(odd / "a_turned.png", exif=tags)
+    Image.fromarray(np.full((6, 8), 100 * 257, np.uint16)).save(odd / "b_deep.png")
+    Image.new("RGBA", (30, 30), (0, 0, 0, 0)).save(odd / "c_clear.png")
+    Image.new("CMYK", (40, 20), (0, 255, 255, 0)).save(odd / "d_print.JPG")
+    (odd / "cut.png").write_bytes((odd / "a_turned.png").read_bytes()[:120])
+    (odd / "Thumbs.db").write_bytes(b"\0")
+    Image.fromarray(PIXELS[1]).save(tmp_path / "loose.png")
+    store = prepared(tmp_path)
+    turned, deep, clear, printed = everything(store)[0][-4:]
+    assert (store.count, store.form) == (64, (6, 8, 3))
+    assert (turned == PIXELS[0]).all() and (deep == 100).all() and (clear == 255).all()
+    assert printed[0, 0].tolist() == pytest.approx([255, 0, 0], abs=3)
+    for told in ("cut.png", "Thumbs.db", "loose.png", "3 image(s) were scaled"):
+        assert told in " ".join(store.notes)
+
+
+def test_split_folders_are_respected_even_with_a_class_called_train(tmp_path):
+    names = np.array(["boat", "train"])[np.arange(60) % 2]
+    for split, part in {"train": slice(40), "val": slice(40, 52), "test": slice(52, 60)}.items():
+        folders(tmp_path / split, PIXELS[part], names[part])
+    store, deal = dealt(tmp_path)
+    assert store.classes == ["boat", "train"]
+    assert [len(each) for each in (deal.train[0], *deal.held_out.values())] == [40, 12, 8]
+
+
+def test_the_cache_follows_content_and_not_place(tmp_path):
+    first, second = prepared(folders(tmp_path / "a")), prepared(folders(tmp_path / "b"))
+    written = (first.folder / "pixels.bin").stat().st_mtime_ns
+    assert first.folder == second.folder
+    assert (prepared(tmp_path / "a").folder / "pixels.bin").stat().st_mtime_ns == written
+    (tmp_path / "b/0/000.png").rename(tmp_path / "b/2/000.png")
+    assert prepared(tmp_path / "b").fingerprint != first.fingerprint
+    (first.folder / "pixels.bin").write_bytes(b"cut short")
+    mended = prepared(tmp_path / "a")
+    assert (everything(mended)[0][:20] == PIXELS[:20]).all()
+    assert len(pickle.dumps(mended)) < 500
+
+
+def test_the_deal_ignores_order_and_keeps_copies_together(tmp_path):
+    def contents(name, order):
+        store, deal = dealt(npz(tmp_path / name, images=PIXELS[order], labels=LABELS[order]))
+        return [{image.tobytes() for image in store.take(each)[0]} for each in (deal.train[0], *deal.held_out.values())]
+
+    splits = contents("sorted.npz", np.arange(60))
+    assert [len(each) for each in splits] == [48, 6, 6]
+    assert contents("doubled.npz", np.random.default_rng(1).permutation(120) % 60) == splits
+
+
+def test_a_training_copy_of_a_test_image_is_left_out(tmp_path):
+    _, deal = dealt(npz(tmp_path / "a.npz", x_train=PIXELS, y_train=LABELS, x_test=PIXELS[::6], y_test=LABELS[::6]))
+    assert not set(deal.train[0]) & set(range(0, 60, 6))
+    assert "copies of held-out" in deal.notes[0]
+
+
+def test_sources_are_drawn_by_weight_or_else_by_size(tmp_path):
+    small = npz(tmp_path / "a.npz", images=PIXELS[::3], labels=LABELS[::3])
+    large = npz(tmp_path / "b.npz", images=255 - PIXELS, labels=LABELS)
+    _, weighted = dealt(f"{small}:3", f"{large}:1")
+    assert (weighted.draw(0, 400, 0) < 20).sum() == 300
+    assert (weighted.draw(0, 400, 0)[123:] == weighted.draw(123, 277, 0)).all()
+    _, plain = dealt(small, large)
+    assert Counter(plain.draw(0, 128, 0)) == dict.fromkeys(np.concatenate(plain.train), 2)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": np.array([[1], [2, 3]], object), "labels": LABELS[:2]}, "pickled"),
+        ({"images": PIXELS, "labels": LABELS[1:]}, "60 images, and .* 59 labels"),
+        ({"pictures": PIXELS, "kinds": LABELS}, "holds pictures, kinds"),
+        ({"images": np.where(np.arange(60)[:, None, None] == 7, np.nan, PIXELS[..., 0]), "y": LABELS}, "image 7"),
+        ({"images": PIXELS, "labels": LABELS + 0.5}, "holds 0.5"),
+        ({"images": PIXELS, "labels": np.ones((60, 4))}, "4 values for each"),
+        ({"images": PIXELS.reshape(60, -1)[:, :50], "labels": LABELS}, "Reshape"),
+        ({"images": PIXELS, "labels": 0 * LABELS}, "two classes"),
+        ({"images": PIXELS[::10], "labels": LABELS[::10]}, "too few"),
+        ({"images": PIXELS[:0], "labels": LABELS[:0]}, "no labelled images"),
+    ],
+)
+def test_bad_arrays_are_refused_with_the_cause(arrays, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        dealt(npz(tmp_path / "set.npz", **arrays))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.npz": b"<html>"}, "Cannot read .*a.npz"),
+        ({"images-idx3-ubyte": idx(PIXELS[..., 0])}, "1 IDX file.* and 0 of labels"),
+        ({"images-idx3-ubyte": idx(PIXELS[..., 0])[:-9], "labels-idx1-ubyte": idx(LABELS)}, "ends early"),
+        ({"notes.txt": b"words"}, "no labelled images"),
+        ({"a.png": b"words"}, "None of the pictures"),
+    ],
+)
+def test_bad_files_are_refused_with_the_cause(files, message, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        dealt(folder)

@@ -1,0 +1,150 @@
+import itertools
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from autotune.core.errors import InputError
+from autotune.nn.batches import to_device
+from autotune.tasks import image
+from autotune.tasks.base import Blueprint, Request, Scoring
+from autotune.techniques.augmentation import Augmentation, Cutout, Flip, LabelSmoothing, Shift
+from autotune.techniques.stack import Stack
+
+CPU = torch.device("cpu")
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+NAMES = np.array(["blue", "green", "red"])
+
+
+def tinted(count, seed):
+    labels = np.arange(count) % 3
+    noise = np.random.default_rng(seed).random((count, 12, 12, 3))
+    return 0.7 * noise + 0.3 * np.eye(3)[2 - labels][:, None, None], NAMES[labels]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    file = tmp_path_factory.mktemp("images") / "tints.npz"
+    np.savez(file, *tinted(300, 0))
+    return Request((str(file),))
+
+
+@pytest.fixture(scope="module", params=["convnet", "vit"])
+def trained(request, data, tmp_path_factory):
+    subject = pickle.loads(pickle.dumps(image.open_subject(Request(data.sources, model=request.param))))
+    blueprint = Blueprint(subject.sizes[0], 1, Stack.of({"optimizer": "adamw", "shift": True, "flip": True}))
+    torch.manual_seed(0)
+    model = subject.build(blueprint, CPU)
+    optimizer = blueprint.stack.optimizer.build(subject.roles(model), 0.005, 0.0, blueprint.stack)
+    for batch in itertools.islice(subject.batches(1, 16, 0, 0, 1), 40):
+        model(*blueprint.stack.augment(to_device(batch, CPU))).backward()
+        optimizer.step()
+        model.zero_grad()
+    folder = tmp_path_factory.mktemp("model")
+    subject.save(model, {name: model.state_dict()[name] for name in subject.saved_names(model)}, blueprint, folder)
+    return subject, model, folder
+
+
+def test_it_learns_and_the_saved_model_scores_the_same(trained, data):
+    subject, model, folder = trained
+    batches = [to_device(batch, CPU) for batch in subject.held_out(Scoring("test"), 1, 7)]
+    score = subject.score([subject.judge(model, batch) for batch in batches], Scoring("test"))
+    result = image.evaluate(folder, data, subject.fingerprint, CPU)
+    assert score > 0.9
+    assert (result.value, result.split, result.examples) == (score, "test", 30)
+    assert torch.equal(image.load(folder)(batches[0][0]), model(batches[0][0]))
+
+
+def test_other_pictures_are_fitted_to_the_model_and_classes_matched_by_name(trained, tmp_path):
+    subject, _, folder = trained
+    for name in ("green", "red"):
+        (tmp_path / name).mkdir()
+        noise = np.random.default_rng(0).integers(170, size=(12, 30, 3)) + 80 * (NAMES[::-1] == name)
+        Image.fromarray(noise.astype(np.uint8)).save(tmp_path / name / "a.png")
+    result = image.evaluate(folder, Request((str(tmp_path),)), subject.fingerprint, CPU)
+    assert (result.value, result.split, result.examples) == (1, "all", 2)
+    assert image.load(folder).predict([tmp_path / "red/a.png", str(tmp_path / "green/a.png")]) == ["red", "green"]
+    (tmp_path / "red").rename(tmp_path / "pink")
+    with pytest.raises(InputError, match="'pink'"):
+        image.evaluate(folder, Request((str(tmp_path),)), subject.fingerprint, CPU)
+
+
+def test_it_predicts_from_arrays_in_any_form(trained):
+    model, (values, names) = image.load(trained[2]), tinted(6, 1)
+    for given in (values, (255 * values).astype(np.uint8), torch.tensor(values).permute(0, 3, 1, 2), list(values)):
+        assert model.predict(given) == list(names)
+    assert model.predict(values[1]) == ["green"]
+    with pytest.raises(InputError, match=r"absent\.png"):
+        model.predict("absent.png")
+
+
+def test_ranks_share_one_stream_that_can_start_anywhere(data):
+    subject = image.open_subject(data)
+    whole = next(subject.batches(1, 24, 5, 0, 1))[0]
+    second_rank = subject.batches(1, 4, 5, 1, 2, skip=8)
+    assert (next(second_rank)[0] == whole[12:16]).all() and (next(second_rank)[0] == whole[20:]).all()
+
+
+def test_the_driver_loads_no_torch(data):
+    script = (
+        "import sys; from autotune.tasks import base, image;"
+        f"image.open_subject(base.Request({data.sources})); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_unknown_model_is_refused(data):
+    with pytest.raises(InputError, match="Did you mean 'convnet'"):
+        image.open_subject(Request(data.sources, model="convnext"))
+
+
+@pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+def test_fashion_mnist_keeps_its_test_split():
+    subject = image.open_subject(Request((str(FASHION),)))
+    assert subject.frame == (28, 28, 1, 10)
+    assert [subject.scored_tokens(Scoring(split), 1) for split in ("validation", "test")] == [5000, 10000]
+    assert subject.train_tokens == 55000
+
+
+def augmented(technique):
+    torch.manual_seed(0)
+    picture = torch.arange(100, dtype=torch.uint8).view(10, 10, 1)
+    images, labels = technique.augment((picture.repeat(200, 1, 1, 1), "labels"))
+    assert labels == "labels" and images.dtype == torch.uint8
+    return picture, images
+
+
+def test_flip_mirrors_about_half_left_to_right():
+    picture, images = augmented(Flip())
+    mirrored = sum(torch.equal(each, picture.flip(1)) for each in images)
+    assert 70 < mirrored < 130
+    assert sum(torch.equal(each, picture) for each in images) == 200 - mirrored
+
+
+def test_shift_moves_each_image_by_its_own_offset():
+    picture, images = augmented(Shift(0.2))
+    crops = {
+        tuple(picture[row : row + 6, column : column + 6].flatten().tolist()) for row in range(5) for column in range(5)
+    }
+    assert {tuple(each[2:8, 2:8].flatten().tolist()) for each in images} == crops
+
+
+def test_cutout_hides_one_small_rectangle():
+    picture, images = augmented(Cutout(0.3))
+    assert set((images != picture).sum((1, 2, 3)).tolist()) == {4, 6, 9}
+
+
+def test_label_smoothing_charges_for_certainty(trained):
+    subject, model, _ = trained
+    batch = to_device(next(subject.batches(1, 16, 0, 0, 1)), CPU)
+    assert model(*LabelSmoothing().augment(batch)) > model(*batch) + 0.05
+
+
+def test_the_manual_lists_every_augmentation():
+    manual = (Path(__file__).parents[2] / "docs/images.md").read_text()
+    assert [each.name for each in Augmentation.__subclasses__() if f"`{each.name}`" not in manual] == []
