@@ -1,0 +1,90 @@
+"""Reads the config of an architecture that is to be trained from scratch. No code from the hub is run."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from autotune.core.errors import InputError, unknown
+from autotune.core.textfile import read_text
+from autotune.tasks.copies import Settings
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def read_config(name: str) -> Any:
+    """From a JSON file, a folder with a config.json, or a hub name. Of a multimodal model, the text part."""
+    from transformers import CONFIG_MAPPING
+
+    settings = _read_json(_find(name))
+    kind = settings.get("model_type")
+    if not isinstance(kind, str):
+        raise InputError(
+            f'--model {name} has no "model_type". Add one, such as "llama", or give a transformers config.'
+        )
+    if kind not in CONFIG_MAPPING:
+        if "auto_map" in settings:
+            raise InputError(f"--model {name} needs its own code, which is never run. Wrap it in an autotune.Task.")
+        hint = re.sub(
+            r"Choose from.*",
+            "Check it, or upgrade transformers.",
+            str(unknown("model_type", kind, CONFIG_MAPPING.keys())),
+        )
+        raise InputError(f"--model {name}: {hint}")
+    try:
+        config = config_of(settings)
+        return config if config.is_encoder_decoder else config.get_text_config()
+    except Exception as error:  # each architecture checks its own settings, in its own way
+        raise InputError(f"--model {name} is not a valid {kind} config ({one_line(error)}). Mend it.") from None
+
+
+def config_of(settings: Settings) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    own = json.loads(json.dumps(settings))  # a config changes the dicts that it is given
+    # An attention or experts implementation can name a kernel on the hub.
+    return CONFIG_MAPPING[own["model_type"]].from_dict({k: v for k, v in own.items() if "_implementation" not in k})
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise InputError(f"--model {name} has no config.json. Give that file, or the folder that holds it.")
+        return path / "config.json"
+    if path.exists():
+        return path
+    if path.suffix == ".json" or not _HUB_NAME.fullmatch(name):
+        raise InputError(f"--model {name}: no such file or folder. Check the path.")
+    from transformers.utils import cached_file
+
+    try:
+        return Path(cached_file(name, "config.json"))
+    except Exception as error:  # the library, the hub's client and the network each have their own kinds
+        raise InputError(
+            f"--model {name}: no such file or folder, and the hub gave no config ({one_line(error)}). "
+            "Check the name; for a gated model, run `hf auth login`."
+        ) from None
+
+
+def _read_json(file: Path) -> Settings:
+    def once_each(pairs: list[tuple[str, Any]]) -> Settings:
+        found: Settings = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) is not value and found[key] != value:
+                raise InputError(f"{file} gives {key!r} twice. Keep one.")
+        return found
+
+    try:
+        settings = json.loads(read_text(file), object_pairs_hook=once_each)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{file}, line {error.lineno}: {error.msg}. Write strict JSON: double quotes, no comments, no last comma."
+        ) from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{file} should hold one JSON object, as a transformers config.json does.")
+    return settings

@@ -1,0 +1,168 @@
+import itertools
+import json
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from autotune.core.errors import InputError
+from autotune.data.vocabulary import load_vocabulary
+from autotune.nn.batches import to_device
+from autotune.nn.roles import matrix_shapes
+from autotune.tasks import mlm, scratch_lm
+from autotune.tasks.base import Blueprint, Request, Scoring
+from autotune.techniques.stack import Stack
+
+CPU = torch.device("cpu")
+PUBLISHED = sorted((Path(__file__).parents[3] / "shared/data/configs/models").glob("*.json"))
+STACK = Stack.of({"optimizer": "adamw"})
+SMALL = {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 6, "intermediate_size": 192}
+GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 16}
+CONFIGS = {
+    "llama": GROUPED | {"torch_dtype": "bfloat16"},
+    "gpt2": {"n_embd": 96, "n_layer": 3, "n_head": 3, "n_positions": 64},
+    "mixtral": GROUPED | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "gemma2": GROUPED | {"final_logit_softcapping": 2.0},
+    "bert": SMALL,
+    "roberta": SMALL | {"max_position_embeddings": 34},
+    "albert": SMALL | {"embedding_size": 32},
+}
+
+
+def write(folder, kind, **changes):
+    (folder / "config.json").write_text(json.dumps({"model_type": kind, **CONFIGS.get(kind, {}), **changes}))
+    return Request(model=str(folder / "config.json"))
+
+
+@pytest.fixture(scope="module", params=[*CONFIGS, "default-bert"])
+def opened(request, store, tmp_path_factory):
+    task = mlm if "bert" in request.param else scratch_lm
+    asked = write(tmp_path_factory.mktemp("config"), request.param) if request.param in CONFIGS else Request()
+    subject = pickle.loads(pickle.dumps(task.open_subject(asked, store)))
+    return task, subject, Blueprint(subject.sizes[1], 32, STACK)
+
+
+def built(subject, blueprint):
+    torch.manual_seed(0)
+    return subject.build(blueprint, CPU), to_device(next(subject.batches(blueprint.seq_len, 2, 0, 0, 1)), CPU)
+
+
+def assert_footprint_is_counted(subject, blueprint):
+    model, batch = built(subject, blueprint)
+    model.network.set_experts_implementation("eager")  # torch's counter knows neither fused kernel
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(*batch).backward()
+    footprint = subject.footprint(blueprint)
+    assert footprint.training_flops * batch[0].numel() == pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert footprint.matrices == matrix_shapes(subject.roles(model))
+    assert footprint.weights == subject.total_weights(blueprint.size) == model.network.num_parameters()
+
+
+def test_the_footprint_is_what_torch_counts(opened):
+    assert_footprint_is_counted(*opened[1:])
+
+
+def test_loss_and_gradients_equal_the_models_own(opened):
+    task, subject, blueprint = opened
+    model, batch = built(subject, blueprint)
+    network, inputs = model.network, batch[0]
+    if task is mlm:
+        own = network(inputs, labels=torch.full_like(inputs, -100).scatter(1, batch[2], batch[1])).loss
+    else:
+        batch[1][:, -1] = -100  # the model's own loss has no target for the last input
+        routed = {"output_router_logits": True} if network.config.model_type == "mixtral" else {}
+        own = network(inputs, labels=inputs, **routed).loss
+    ours, weights = model(*batch), list(model.parameters())
+    torch.testing.assert_close(ours, own)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in (ours, own)), atol=1e-4, rtol=1e-3)
+    assert model.chunked == (network.config.model_type in ("llama", "gpt2", "mixtral", "modernbert"))
+
+
+def test_it_learns_and_transformers_loads_what_is_saved(opened, store, corpus_folder, tmp_path):
+    task, subject, blueprint = opened
+    model, _ = built(subject, blueprint)
+    optimizer = STACK.optimizer.build(subject.roles(model), 0.005, 0.0, STACK)
+    for batch in itertools.islice(subject.batches(32, 4, 0, 0, 1), 12):
+        model(*to_device(batch, CPU)).backward()
+        optimizer.step()
+        model.zero_grad()
+    with torch.no_grad():
+        judged = [subject.judge(model, to_device(each, CPU)) for each in subject.held_out(Scoring("test"), 32, 50)]
+    score = subject.score(judged, Scoring("test"))
+    assert score < 0.8 * subject.guessing(blueprint, Scoring("test"))
+
+    weights = {name: model.state_dict()[name].clone() for name in subject.saved_names(model)}
+    subject.save(model, weights, blueprint, tmp_path)
+    result = task.evaluate(tmp_path, Request((str(corpus_folder),)), subject.fingerprint, CPU)
+    assert (result.metric, result.split, result.value) == (subject.metric.name, "test", pytest.approx(score, rel=1e-5))
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path), "Déjà vu,  1234\n"
+    assert tokenizer(text).input_ids == load_vocabulary(str(store.folder)).encode([text.encode()])[0].tolist()
+    assert tokenizer.eos_token_id == task.load(tmp_path).config.eos_token_id == store.end_id
+    if task is mlm:
+        assert tokenizer("[MASK]").input_ids == [tokenizer.mask_token_id] == [store.vocab_size]
+
+
+def test_an_encoders_ranks_share_one_masked_stream(store, tmp_path):
+    subject = mlm.open_subject(write(tmp_path, "bert"), store)
+    whole, second_rank = next(subject.batches(32, 12, 3, 0, 1)), subject.batches(32, 2, 3, 1, 2, 4)
+    for rows in (slice(6, 8), slice(10, 12)):
+        assert all((part == full[rows]).all() for part, full in zip(next(second_rank), whole, strict=True))
+
+
+def test_the_largest_size_is_the_config_with_the_runs_vocabulary(store, tmp_path):
+    subject = scratch_lm.open_subject(write(tmp_path, "gpt2"), store)
+    config = subject.build(Blueprint(subject.sizes[-1], 8, STACK), CPU).network.config
+    assert (config.n_embd, config.n_layer, config.n_head, config.initializer_range) == (96, 3, 3, 0.02)
+    assert (config.vocab_size, config.resid_pdrop, subject.longest_seq_len) == (store.vocab_size, 0, 64)
+    assert subject.total_weights(subject.sizes[-1]) - subject.sizes[-1].params == (store.vocab_size + 64) * 96
+    assert "not its config's 50257" in subject.notes[0] and "dropout" in subject.notes[1]
+
+
+@pytest.mark.parametrize("file", PUBLISHED or [None], ids=lambda file: file and file.stem)
+def test_a_published_config_gives_an_even_ladder_that_runs(file, store):
+    if file is None:
+        pytest.skip("the published configs are not here")
+    subject = (mlm if "bert" in file.stem else scratch_lm).open_subject(Request(model=str(file)), store)
+    params = [size.params for size in subject.sizes]
+    assert params[0] < 2e5
+    assert max(larger / smaller for smaller, larger in itertools.pairwise(params)) < 3.5
+    assert_footprint_is_counted(subject, Blueprint(subject.sizes[2], 16, STACK))
+    known = {"llama-3.1-8b": 6.98e9, "mixtral-8x7b": 12.6e9, "gpt2": 85.1e6}
+    assert file.stem not in known or math.isclose(params[-1], known[file.stem], rel_tol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "changes", "message"),
+    [
+        (scratch_lm, "bert", {}, "use --task mlm"),
+        (mlm, "llama", {}, "use --task lm"),
+        (mlm, "bert", {"is_decoder": True}, "not an encoder"),
+        (scratch_lm, "t5", {}, "an encoder and a decoder"),
+        (scratch_lm, "lama", {}, "Did you mean 'llama'"),
+        (scratch_lm, "mine", {"auto_map": {"AutoConfig": "mine.Config"}}, "never run"),
+        (scratch_lm, None, {}, 'no "model_type"'),
+        (scratch_lm, "llama", {"hidden_size": "wide"}, "hidden_size"),
+        (scratch_lm, "llama", {"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        (scratch_lm, "llama", {"num_key_value_heads": 4}, "divide"),
+        (scratch_lm, "llama", {"hidden_act": "wiggle"}, "wiggle"),
+        (scratch_lm, "gpt2", {"n_head": 5}, "divisible"),
+    ],
+)
+def test_a_bad_config_is_refused_before_any_data_is_read(task, kind, changes, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        task.check(write(tmp_path, kind, **changes))
+
+
+def test_a_config_that_cannot_be_read_or_is_too_short_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"has no config\.json"):
+        scratch_lm.check(Request(model=str(tmp_path)))
+    with pytest.raises(InputError, match="has 64 positions"):
+        scratch_lm.check(Request(model=write(tmp_path, "gpt2").model, seq_len=128))
+    (tmp_path / "config.json").write_text('{\n"model_type": llama}')
+    with pytest.raises(InputError, match="line 2"):
+        scratch_lm.check(Request(model=str(tmp_path)))
