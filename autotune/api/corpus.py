@@ -1,39 +1,115 @@
-"""Gets a run's data ready without eating its budget."""
+"""Gets a run's text ready without eating its budget."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from autotune.api.request import Allowances
-from autotune.api.run import Run
+from autotune.core.budget import Budget
+from autotune.core.devices import Devices
 from autotune.core.units import format_count
+from autotune.cost.speed import nominal_flops_per_second
 from autotune.data.patience import Patience
-from autotune.data.prepare import prepare
+from autotune.data.prepare import begin, prepared_tokenizer, require_tokenizer
+from autotune.data.sampling import POINT_BYTES, POINTS
 from autotune.data.sources import DEMO, Corpus, survey
 from autotune.data.splits import require_splittable
 from autotune.data.tokens import TokenStore
+from autotune.data.vocabulary import BYTES, check_tokenizer
+
+if TYPE_CHECKING:
+    from autotune.api.run import Run
 
 _MOST_SHARE = 0.3
+_SLOW_TOKENIZER_BYTES_PER_CORE_SECOND = 1.5e6
+_MOST_TOKENIZING_SHARE = 0.15
+_LEAST_BPE_FLOPS = 2e11
+# Five times what suits a budget best, since the search may choose a smaller model.
+_MOST_TOKENS_PER_PARAM = 100
 
 
 def _patience(allowances: Allowances) -> Patience:
     return Patience(_MOST_SHARE * allowances.total.amount if allowances.total.is_time else None)
 
 
-def read_corpus(sources: tuple[str, ...], allowances: Allowances) -> Corpus:
-    corpus = survey(sources, _patience(allowances))
+def read_corpus(sources: tuple[str, ...], columns: Mapping[str, str], allowances: Allowances) -> Corpus:
+    corpus = survey(sources, _patience(allowances), columns)
     require_splittable(corpus)
     return corpus
 
 
-def prepare_data(run: Run, sources: tuple[str, ...], corpus: Corpus, tokenizer: str) -> TokenStore:
-    """Its first line of output says what the run works on, and with what."""
+def flops_of(budget: Budget, devices: Devices) -> float:
+    """Roughly, before anything is measured."""
+    return budget.amount * nominal_flops_per_second(devices) if budget.is_time else budget.amount
+
+
+def choose_tokenizer(flops: float, corpus_bytes: int) -> str:
+    """Bytes for a tiny budget or corpus; else a vocabulary that grows with the model it will serve."""
+    wanted = min(4096 * (flops / 1e13) ** 0.2, corpus_bytes / 2000, 65536)
+    if flops < _LEAST_BPE_FLOPS or wanted < 400:
+        return BYTES
+    return f"bpe-{2 ** round(math.log2(wanted))}"
+
+
+def choose_tokenizer_for(corpus: Corpus, given: str | None, allowances: Allowances, devices: Devices) -> str:
+    """The one given; else the one that `autotune prepare` used; else one that suits the budget."""
+    budget, named = allowances.main, given if given is not None else prepared_tokenizer(corpus)
+    require_tokenizer(corpus, named)
+    if named is not None:
+        return check_tokenizer(named)
+    awaited = POINTS * POINT_BYTES if corpus.is_large else corpus.size
+    seconds = awaited / (devices.cpus * _SLOW_TOKENIZER_BYTES_PER_CORE_SECOND)
+    if budget.is_time and seconds > _MOST_TOKENIZING_SHARE * budget.amount:
+        return BYTES
+    return choose_tokenizer(flops_of(budget, devices), corpus.size)
+
+
+def describe_corpus(sources: tuple[str, ...], corpus: Corpus) -> str:
+    ids = sum(stretch.tokens for strand in corpus.strands for stretch in strand.stretches)
+    text = sum(span.size for strand in corpus.strands for span in strand.spans)
+    amounts = [f"{'about ' * corpus.is_large}{format_count(text)} bytes"] if text else []
+    amounts += [f"{format_count(ids)} token ids"] if ids else []
+    return f"{', '.join(sources) or DEMO}: {len(corpus.files)} file(s), {' and '.join(amounts)}"
+
+
+@contextmanager
+def tokens_for(run: "Run", sources: tuple[str, ...], corpus: Corpus, tokenizer: str) -> Iterator[TokenStore]:
+    """Yields as soon as training can start. Its first line of output says what the run works on, and with what."""
     run.ledger.enter("data")
-    what = ", ".join(sources) or DEMO
     run.display.say(
-        f"Using {what}: {len(corpus.files)} file(s), {format_count(corpus.size)} bytes. "
+        f"Using {describe_corpus(sources, corpus)}. "
         f"Budget: {run.allowances.total.describe()} on {run.devices.describe()}."
     )
     for note in corpus.notes:
         run.note(note)
-    store = prepare(corpus, tokenizer, _patience(run.allowances))
-    run.display.say(f"Tokens: {format_count(store.train_tokens)} to train on, with the tokenizer {tokenizer}.")
+    store = begin(corpus, tokenizer, _patience(run.allowances))
+    usable = math.sqrt(_MOST_TOKENS_PER_PARAM * flops_of(run.allowances.main, run.devices) / 6)
+    if not run.timed:
+        store.wait_for(usable)
+    _describe_tokens(run, corpus, store)
+    with ExitStack() as stack:
+        if store.is_whole:
+            _add_notes(run, store)
+        else:
+            stack.callback(_add_notes, run, store)  # more may be left out by then
+            if run.timed:
+                stack.enter_context(store.growing(usable, run.logs / "tokenising.log", run.devices.cpus))
+        yield store
+
+
+def _describe_tokens(run: "Run", corpus: Corpus, store: TokenStore) -> None:
+    count, ready = format_count(store.train_tokens), format_count(store.written_tokens())
+    line = f"Tokens: {'about ' * (not store.is_whole)}{count} to train on, with the tokenizer {store.tokenizer}."
+    rest = "" if store.is_whole else f" {ready} are ready, from all over the data; more follow as they are needed."
+    run.display.say(line + rest)
+    for strand, share, tokens in zip(corpus.strands, store.shares, store.strand_tokens, strict=True):
+        if strand.weight and share < 1:
+            run.display.say(f"{share:.1%} of training comes from {strand.name} ({format_count(tokens)} tokens).")
     if not store.lossless:
-        run.note(f"The tokenizer {tokenizer} alters the text, so bits per byte will look better than it is.")
-    return store
+        run.note(f"The tokenizer {store.tokenizer} alters the text, so bits per byte will look better than it is.")
+
+
+def _add_notes(run: "Run", store: TokenStore) -> None:
+    for note in store.notes():
+        run.note(note)

@@ -1,26 +1,65 @@
-"""Cuts a corpus into blocks and deals them to train, validation and test.
+"""Deals a corpus to train, validation and test.
 
 The deal depends on the text alone, so it is the same for every seed and tokenizer.
 """
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import NamedTuple
 
 from autotune.core.errors import InputError
-from autotune.core.textfile import read_chunks
-from autotune.data.sources import Corpus
+from autotune.core.units import format_count
+from autotune.data.blocks import BLOCK_BYTES, LONGEST_WHOLE_RECORD, Passage, read_passages
+from autotune.data.corpus import BYTES_PER_TOKEN, Corpus, Strand
+from autotune.data.omissions import Omission, refuse_damage
+from autotune.data.order import even_sample
+from autotune.data.sampling import POINT_BYTES, POINTS, Item, Lanes, probe, spread
+from autotune.data.token_files import Stretch, Tape
 
-BLOCK_BYTES = 4096
+HELD_OUT = ("validation", "test")
+DUPLICATE = "duplicate"
+
 _BLOCKS_PER_HELD_OUT = 100
-_MOST_HELD_OUT_BLOCKS = 256
 _SMALLEST_CORPUS = 2048
+_LARGEST_OWN_SPLIT = POINTS * POINT_BYTES
+# Holding a passage out costs training all its copies.
+_MOST_SHARE_OF_COPIES = 0.25
 
 
 class Block(NamedTuple):
     text: bytes
     split: str
+    """`train`, `validation`, `test`, or `duplicate` for a copy of held-out text, which is in none of them."""
     starts_document: bool
+    stretch: Stretch | None = None
+    """In place of the text, if the data is token ids."""
+
+
+@dataclass
+class Deal:
+    """All of a small corpus. Of a large one, the probe, which holds the held-out splits."""
+
+    strands: list[list[Block]] = field(default_factory=list)
+    own: list[Block] = field(default_factory=list)
+    barred: set[bytes] = field(default_factory=set)
+    """Text that is not to be trained on, wherever else it occurs."""
+    omissions: list[Omission] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for blocks in (*self.strands, self.own) for block in blocks)
+
+    def for_training(self, items: Iterable[Item]) -> list[Block]:
+        return [block for item in items if isinstance(item, Passage) for block in self.blocks_of(item, "train")]
+
+    def blocks_of(self, passage: Passage, split: str) -> list[Block]:
+        trained = split == "train"
+        return [
+            Block(text, DUPLICATE if trained and text in self.barred else split, passage.starts_document and not index)
+            for index, text in enumerate(passage.texts)
+        ]
 
 
 def require_splittable(corpus: Corpus) -> None:
@@ -32,43 +71,151 @@ def require_splittable(corpus: Corpus) -> None:
 
 
 def split_blocks(corpus: Corpus) -> Iterator[Block]:
-    """A block is held out if it starts in one of a set of evenly spaced, block-sized windows."""
-    size = max(8, min(BLOCK_BYTES, corpus.size // 10))
-    windows = min(_MOST_HELD_OUT_BLOCKS, max(1, round(corpus.size / (_BLOCKS_PER_HELD_OUT * size))))
-    stride = corpus.size // windows
-    position = 0
-    for file in corpus.files:
-        for index, text in enumerate(_cut(file, size)):
-            offset = position % stride
-            if 0 <= offset - stride // 3 < size:
-                split = "validation"
-            elif 0 <= offset - 2 * stride // 3 < size:
-                split = "test"
-            else:
-                split = "train"
-            yield Block(text, split, index == 0)
-            position += len(text)
+    """Every block once, but for what is not scored of a very large held-out split of the user's own."""
+    dealt = deal(corpus)
+    for block in dealt.blocks():
+        yield from _in_blocks(block, _block_size(corpus) // BYTES_PER_TOKEN)
+    for strand in corpus.strands if corpus.is_large else ():
+        lanes = Lanes(strand.spans, corpus.points)
+        while not lanes.is_done:
+            items = lanes.turn()
+            refuse_damage(items)
+            yield from dealt.for_training(items)
 
 
-def _cut(file: Path, size: int) -> Iterator[bytes]:
-    rest = b""
-    for chunk in read_chunks(file):
-        text, start = rest + chunk.encode(), 0
-        while len(text) - start > size:
-            end = _boundary(text, start + size * 3 // 4, start + size)
-            yield text[start:end]
-            start = end
-        rest = text[start:]
-    if rest:
-        yield rest
+def held_out_blocks(corpus: Corpus, split: str) -> list[Block]:
+    """Without reading the rest of a large corpus."""
+    return [block for block in deal(corpus).blocks() if block.split == split]
 
 
-def _boundary(text: bytes, earliest: int, latest: int) -> int:
-    """After a line, else before a word, else between characters: where a tokenizer would cut too."""
-    if (newline := text.rfind(b"\n", earliest, latest)) >= 0:
-        return newline + 1
-    if (space := text.rfind(b" ", earliest, latest)) >= 0:
-        return space
-    while text[latest] & 0xC0 == 0x80:
-        latest -= 1
-    return latest
+def deal(corpus: Corpus) -> Deal:
+    dealt, size = Deal(), _block_size(corpus)
+    for split in reversed(HELD_OUT):  # what the user put in both is the test split's
+        if split in corpus.own:
+            _deal_own(dealt, corpus, split)
+    carved = [split for split in HELD_OUT if split not in corpus.own]
+    texts = [_read(dealt, corpus, strand, corpus.points) for strand in corpus.strands]
+    wishes = [
+        _evenly_spaced(passages, _windows(corpus, strand), size, carved)
+        for strand, passages in zip(corpus.strands, texts, strict=True)
+    ]
+    splits = iter(_without_leaks(dealt, list(chain(*texts)), list(chain(*wishes))))
+    for strand, passages in zip(corpus.strands, texts, strict=True):
+        blocks = [block for passage in passages for block in dealt.blocks_of(passage, next(splits))]
+        blocks += _deal_ids(Tape(strand.stretches), _windows(corpus, strand), size // BYTES_PER_TOKEN, carved)
+        dealt.strands.append(blocks)
+    return dealt
+
+
+def _block_size(corpus: Corpus) -> int:
+    return BLOCK_BYTES if corpus.is_large else max(8, min(BLOCK_BYTES, corpus.size // 10))
+
+
+def _windows(corpus: Corpus, strand: Strand) -> int:
+    return min(corpus.points, max(1, round(strand.size / (_BLOCKS_PER_HELD_OUT * _block_size(corpus)))))
+
+
+def _read(dealt: Deal, corpus: Corpus, strand: Strand, points: int | None) -> list[Passage]:
+    if not corpus.is_large:  # the survey has counted its omissions
+        items = read_passages(strand.spans, _block_size(corpus), min(LONGEST_WHOLE_RECORD, corpus.size // 10))
+        return [item for item in items if isinstance(item, Passage)]
+    sample = probe(strand.spans, points) if points else list(read_passages(strand.spans))
+    refuse_damage(sample)
+    dealt.omissions += [item for item in sample if isinstance(item, Omission)]
+    return [item for item in sample if isinstance(item, Passage)]
+
+
+def _deal_own(dealt: Deal, corpus: Corpus, split: str) -> None:
+    strand = corpus.own[split]
+    is_capped = strand.size > _LARGEST_OWN_SPLIT
+    passages = _read(dealt, corpus, strand, POINTS if is_capped else None)
+    if is_capped:
+        dealt.notes.append(
+            f"The {split} split holds about {format_count(strand.size)} bytes. "
+            f"An even sample of {format_count(_LARGEST_OWN_SPLIT)} is scored."
+        )
+    share = min(1.0, _LARGEST_OWN_SPLIT / strand.size)
+    scored = even_sample(len(passages), None if corpus.is_large else round(share * len(passages))) if passages else []
+    for index in scored:
+        is_copy = dealt.barred.issuperset(passages[index].texts)
+        dealt.own += dealt.blocks_of(passages[index], DUPLICATE if is_copy else split)
+    dealt.barred.update(text for passage in passages for text in passage.texts)
+    length = _block_size(corpus) // BYTES_PER_TOKEN
+    for stretch in strand.stretches:
+        count = -(-stretch.tokens // length)
+        starts = [length * index for index in even_sample(count, round(share * count))] if count else []
+        dealt.own += [Block(b"", split, True, stretch.cut(at, min(stretch.tokens, at + length))) for at in starts]
+
+
+def _evenly_spaced(passages: Sequence[Passage], windows: int, size: int, carved: Sequence[str]) -> list[str]:
+    """A block is held out if it starts in one of a set of evenly spaced, block-sized windows.
+
+    Records may be longer than a window, so they are held out while a split has less than its windows so far.
+    """
+    whole = sum(passage.size for passage in passages)
+    stride = max(1, whole // max(1, min(windows, whole // (6 * size))))
+    offsets = {split: (1 + HELD_OUT.index(split)) * stride // 3 for split in carved}
+    splits, position, held = [], 0, Counter[str]()
+    for passage in passages:
+        chosen = "train"
+        for split, offset in offsets.items():
+            is_owed = held[split] < size * ((position - offset) // stride + 1)
+            if position and (is_owed if passage.is_record else 0 <= position % stride - offset < size):
+                chosen = split
+                held[split] += passage.size
+                break
+        splits.append(chosen)
+        position += passage.size
+    return splits
+
+
+def _without_leaks(dealt: Deal, passages: Sequence[Passage], wishes: Sequence[str]) -> list[str]:
+    """Holds out what was wished for, unless it is held out already or has too many copies. Bars its text."""
+    copies = Counter(text for passage in passages for text in passage.texts)
+    whole, splits = sum(passage.size for passage in passages), ["train"] * len(passages)
+
+    def bar(candidates: Sequence[int]) -> Iterator[int]:
+        room, elsewhere = _MOST_SHARE_OF_COPIES * whole, set(dealt.barred)
+        for index in (candidates[place] for place in spread(len(candidates))):
+            texts = passages[index].texts
+            cost = sum((copies[text] - 1) * len(text) for text in texts)
+            if cost <= room and elsewhere.isdisjoint(texts) and not dealt.barred.issuperset(texts):
+                room -= cost
+                dealt.barred.update(texts)
+                yield index
+
+    for split in HELD_OUT:
+        wished = [index for index, wish in enumerate(wishes) if wish == split]
+        chosen = list(bar(wished))
+        if wished and not chosen:  # text that repeats with the windows' own period
+            least = min(passages[index].size for index in wished) * 3 // 4
+            others = [index for index, wish in enumerate(wishes) if wish == "train" and passages[index].size >= least]
+            chosen = list(islice(bar(others), len(wished)))
+        if wished and not chosen:
+            dealt.notes.append(
+                f"The text repeats itself so much that the {split} split has copies in other splits, "
+                "so its score will look better than it is."
+            )
+        for index in chosen or wished:
+            splits[index] = split
+    return splits
+
+
+def _deal_ids(tape: Tape, windows: int, length: int, carved: Sequence[str]) -> list[Block]:
+    """The training blocks are all that lies between the held-out ones, however long."""
+    stride, blocks, done = len(tape) // windows, [], 0
+    for window in range(windows if stride >= 3 * length else 0):
+        for split in carved:
+            start = window * stride + (1 + HELD_OUT.index(split)) * stride // 3
+            blocks += [Block(b"", "train", False, each) for each in tape.stretches(done, start)]
+            blocks += [Block(b"", split, True, each) for each in tape.stretches(start, start + length)]
+            done = start + length
+    return blocks + [Block(b"", "train", False, each) for each in tape.stretches(done, len(tape))]
+
+
+def _in_blocks(block: Block, length: int) -> Iterator[Block]:
+    if not (stretch := block.stretch):
+        yield block
+        return
+    for start in range(0, stretch.tokens, length):
+        yield block._replace(stretch=stretch.cut(start, min(stretch.tokens, start + length)))

@@ -1,17 +1,28 @@
 """Prepared tokens, memory-mapped: training batches and held-out text."""
 
+import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.data.background import writing_in_background
+from autotune.data.omissions import describe
+from autotune.data.shards import Progress, extend, train_file
+from autotune.data.stream import group_around, group_of, strand_of, window_start
+from autotune.data.token_files import Stretch, Tape
+
 IGNORED = -100
 """The target that torch's cross-entropy passes over."""
+
+_SPARE_SHARE = 0.01
 
 Pair = tuple[NDArray[np.int64], NDArray[np.int64]]
 
@@ -58,71 +69,114 @@ class HeldOut:
 
 
 class TokenStore:
+    """One mix of a corpus's tokens. A large corpus may still be arriving: a reader that overtakes it waits.
+
+    `folder` holds the tokenizer's files. The tokens are in its parent, which other mixes share.
+    """
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._meta = json.loads((folder / "meta.json").read_text())
+        self.folder, self._home = folder, folder.parent
+        self._meta = json.loads((self._home / "meta.json").read_text())
+        self._strands: list[dict[str, Any]] = self._meta["strands"]
+        mix = json.loads((folder / "mix.json").read_text())
         self.vocab_size: int = self._meta["vocab_size"]
-        self.train_tokens: int = self._meta["tokens"]["train"]
+        self.end_id: int = self._meta["end_id"]
         self.lossless: bool = self._meta["lossless"]
+        self.fingerprint: str = mix["fingerprint"]
+        self.tokenizer: str = mix["tokenizer"]
+        weights = [weight or about["estimate"] for weight, about in zip(mix["weights"], self._strands, strict=True)]
+        self.shares: list[float] = [weight / sum(weights) for weight in weights]
+        self._ask: Callable[[Sequence[float]], None] | None = None
+        self._settle(Progress.load(self._home))
 
-    @staticmethod
-    def is_whole(folder: Path) -> bool:
-        try:
-            meta = json.loads((folder / "meta.json").read_text())
-            width = np.dtype(meta["dtype"]).itemsize
-            sizes = {split: (folder / f"{split}.bin").stat().st_size // width for split in meta["tokens"]}
-        except (OSError, ValueError):
-            return False
-        return sizes == meta["tokens"] and (folder / "tokenizer.json").exists()
+    def __reduce__(self) -> tuple[type["TokenStore"], tuple[Path]]:
+        return TokenStore, (self.folder,)
 
-    def _map(self, split: str) -> NDArray[np.integer]:
-        return np.asarray(np.memmap(self.folder / f"{split}.bin", self._meta["dtype"], mode="r"))
+    def _settle(self, progress: Progress) -> None:
+        # Until a strand is done its first estimate stands, so that a plan does not depend on when it was made.
+        self.strand_tokens: list[int] = [
+            each.tokens if each.is_done else about["estimate"]
+            for each, about in zip(progress.strands, self._strands, strict=True)
+        ]
+        self.train_tokens: int = sum(self.strand_tokens)
+        self.is_whole = all(each.is_done for each in progress.strands)
 
-    @cached_property
-    def train(self) -> NDArray[np.integer]:
-        return self._map("train")
+    def notes(self) -> tuple[str, ...]:
+        """On the splits, and on what has been left out so far."""
+        return (*self._meta["notes"], *describe(Progress.load(self._home).left_out))
+
+    def written_tokens(self) -> int:
+        return sum(each.tokens for each in Progress.load(self._home).strands)
+
+    def wait_for(self, tokens: float = math.inf, on_progress: Callable[[Progress], None] = lambda _: None) -> None:
+        """Returns once the stream's first so many tokens can be read without waiting."""
+        wanted = self._needed_for(tokens)
+        self._settle(extend(self.folder, lambda: wanted, on_progress))
+
+    @contextmanager
+    def growing(self, tokens: float, log: Path, threads: int) -> Iterator[None]:
+        """Meanwhile, tokenises the stream's first so many tokens in the background."""
+        with writing_in_background(self.folder, log, threads) as self._ask:
+            try:
+                self.stop_at(tokens)
+                yield
+            finally:
+                self._ask = None
+
+    def stop_at(self, tokens: float) -> None:
+        """Moves the end of the background work; with none, waits. A reader that needs more tokenises it itself."""
+        if self._ask:
+            self._ask(self._needed_for(tokens))
+        else:
+            self.wait_for(tokens)
+
+    def _needed_for(self, tokens: float) -> list[float]:
+        return [
+            tokens if tokens == math.inf else group_around((1 + _SPARE_SHARE) * share * tokens, about["first_group"])[1]
+            for share, about in zip(self.shares, self._strands, strict=True)
+        ]
+
+    def tape(self, strand: int = 0, tokens: float = math.inf) -> Tape:
+        """A strand's training tokens: at least so many, or all it has."""
+        if stretches := self._strands[strand]["stretches"]:
+            return Tape([Stretch(*each) for each in stretches])
+        wanted = [tokens if index == strand else 0 for index in range(len(self.shares))]
+        written = extend(self.folder, lambda: wanted).strands[strand].tokens
+        return Tape([Stretch(str(train_file(self._home, strand)), self._meta["dtype"], 0, written)])
 
     @cached_property
     def held_out(self) -> dict[str, HeldOut]:
         texts = {}
         for split, about in self._meta["held_out"].items():
-            pieces = np.split(self._map(split), np.cumsum(about["block_tokens"][:-1], dtype=np.int64))
-            texts[split] = HeldOut.join(pieces, about["bytes"], self._meta["end_id"])
+            ids = np.fromfile(self._home / f"{split}.bin", self._meta["dtype"])
+            pieces = np.split(ids, np.cumsum(about["block_tokens"][:-1], dtype=np.int64))
+            texts[split] = HeldOut.join(pieces, about["bytes"], self.end_id)
         return texts
 
-    def batches(self, seq_len: int, rows: int, seed: int, rank: int = 0, ranks: int = 1) -> Iterator[Pair]:
+    def batches(
+        self, seq_len: int, rows: int, seed: int, rank: int = 0, ranks: int = 1, skip: int = 0
+    ) -> Iterator[Pair]:
         """This rank's rows of an endless stream that depends on the seed and sequence length alone.
 
-        Each epoch visits every window once. The order is computed, so it needs no memory.
+        Each pass over a strand visits every window once. The order is computed, so it needs no memory.
         """
-        count = max(1, (len(self.train) - 1) // seq_len - 1)
-        slack = min(seq_len, len(self.train) - count * seq_len)
-        first = rank * rows
-        while True:
-            starts = []
-            for draw in range(first, first + rows):
-                epoch, index = divmod(draw, count)
-                shift, *keys = _epoch_keys(seed, epoch)
-                starts.append(_shuffled(index, count, keys) * seq_len + shift % slack)
-            tokens = self.train[np.array(starts)[:, None] + np.arange(seq_len + 1)].astype(np.int64)
+        readers = [self._reader(strand, seq_len, seed) for strand in range(len(self.shares))]
+        for first in itertools.count(skip + rank * rows, rows * ranks):
+            draws = (strand_of(draw, self.shares) for draw in range(first, first + rows))
+            tokens = np.stack([readers[strand](draw) for strand, draw in draws])
             yield tokens[:, :-1], tokens[:, 1:]
-            first += rows * ranks
 
+    def _reader(self, strand: int, seq_len: int, seed: int) -> Callable[[int], NDArray[np.int64]]:
+        about, tape, group = self._strands[strand], Tape([]), (0, 0)
 
-@lru_cache(maxsize=8)
-def _epoch_keys(seed: int, epoch: int) -> tuple[int, ...]:
-    return tuple(np.random.default_rng([seed, epoch]).integers(2**62, size=5).tolist())
+        def read(draw: int) -> NDArray[np.int64]:
+            nonlocal tape, group
+            if (draw + 2) * seq_len >= group[1]:
+                group = group_of(draw, seq_len, about["first_group"])
+                tape = self.tape(strand, group[1])
+            start = window_start(draw, seq_len, seed, group, len(tape))
+            if about["stretches"]:  # the user's own ids, of which only a sample has been checked
+                return tape.read_checked(start, seq_len + 1, self.vocab_size)
+            return tape.read(start, seq_len + 1)
 
-
-def _shuffled(index: int, count: int, keys: list[int]) -> int:
-    """Where a keyed permutation of range(count) sends an index.
-
-    Each round is one-to-one on numbers of so many bits; a result past the end is sent through again.
-    """
-    bits = count.bit_length()
-    while True:
-        for key in keys:
-            index = (index * (key | 1) + (key >> 20)) % (1 << bits)
-            index ^= index >> (bits + 1) // 2
-        if index < count:
-            return index
+        return read

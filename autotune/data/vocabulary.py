@@ -2,6 +2,7 @@
 
 import json
 import re
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,22 @@ class Vocabulary:
         encoded = self.tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
         return [np.array(each.ids, np.uint32) for each in encoded]
 
+    def encode_joined(self, texts: Sequence[bytes], starts_document: Sequence[bool]) -> NDArray[np.integer]:
+        """One run of ids, with an end token before each text that starts a document."""
+        if self.is_bytes:
+            starts = np.cumsum([0, *map(len, texts)])[:-1][np.array(starts_document, bool)]
+            return np.insert(np.frombuffer(b"".join(texts), np.uint8).astype(np.uint16), starts, self.end_id)
+        ids = array("I")
+        encoded = self.tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
+        for each, starts_one in zip(encoded, starts_document, strict=True):
+            if starts_one:
+                ids.append(self.end_id)
+            ids.fromlist(each.ids)
+        return np.asarray(ids)
+
+    def spell(self, ids: NDArray[np.integer]) -> bytes:
+        return ids.astype(np.uint8).tobytes() if self.is_bytes else self.decode(ids.tolist()).encode()
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False))
 
@@ -60,11 +77,14 @@ def bpe_size(name: str) -> int | None:
 
 def check_tokenizer(name: str) -> str:
     """The name as a recipe keeps it, with a path made absolute. Raises InputError if it cannot be used."""
-    if name == BYTES or bpe_size(name):
-        return name
-    load_vocabulary(name)
+    if name != BYTES and not bpe_size(name):
+        load_vocabulary(name)
+    return recipe_name(name)
+
+
+def recipe_name(name: str) -> str:
     path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() else name
+    return str(path.absolute()) if name != BYTES and not bpe_size(name) and path.exists() else name
 
 
 def _byte_level(model: models.BPE) -> Tokenizer:

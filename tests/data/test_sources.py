@@ -1,4 +1,12 @@
+import csv
+import gzip
+import hashlib
+import json
+from pathlib import Path
+
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from autotune.core.errors import InputError
 from autotune.data.sources import survey
@@ -38,9 +46,54 @@ def test_a_folder_gives_its_text_and_says_what_it_left_out(tmp_path):
         (tmp_path / name).write_bytes(content)
     (tmp_path / "deep/loop").symlink_to(tmp_path)
     corpus = survey([str(tmp_path), str(tmp_path / "b.txt")])
-    assert [file.name for file in corpus.files] == ["b.txt", "a.md"]
-    assert "cover.png" in corpus.notes[0]
+    assert [Path(file).name for file in corpus.files] == ["b.txt", "a.md"]
+    assert "cover.png" in corpus.notes[-1]
 
 
 def test_the_demo_corpus_is_there_without_a_download():
     assert survey([]).size > 4e6
+
+
+def test_plain_text_has_the_fingerprint_that_saved_recipes_hold(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(name + TEXT)
+    digests = b"".join(hashlib.sha256((name + TEXT).encode()).digest() for name in "ab")
+    assert survey([str(tmp_path)]).fingerprint == hashlib.sha256(digests).hexdigest()[:16]
+
+
+def test_records_are_the_same_in_every_format(tmp_path):
+    rows = [{"id": number, "content": f'Row {number}, "é"\nand more'} for number in range(50)]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    (tmp_path / "a.jsonl").write_text(lines)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for name, delimiter in {"a.csv": ",", "a.tsv": "\t"}.items():
+        with (tmp_path / name).open("w", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    (found,) = {(corpus.fingerprint, corpus.size) for corpus in (survey([str(file)]) for file in tmp_path.iterdir())}
+    assert found[1] == sum(len(row["content"].encode()) for row in rows)
+
+
+def test_a_text_column_can_be_named_and_rows_without_text_are_counted(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"story": "one"}\n{"story": null}\n{"story": " "}\n{"story": "two"}\n')
+    with pytest.raises(InputError, match="--columns text=NAME"):
+        survey([str(tmp_path)])
+    corpus = survey([str(tmp_path)], columns={"text": "story"})
+    assert corpus.size == 6
+    assert corpus.notes == (f"Left out 2 row(s) with no text, such as {tmp_path / 'a.jsonl'}, line 2.",)
+
+
+def test_metadata_beside_the_text_is_left_out_with_a_note(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    (tmp_path / "about.json").write_text('{"licence": "none"}')
+    corpus = survey([str(tmp_path)])
+    assert corpus.size == len(TEXT.encode())
+    assert "about.json" in corpus.notes[0]
+
+
+@pytest.mark.parametrize(("row", "message"), [('{"text": [1, 2]}', "line 2: 'text' holds list"), ("{,", "line 2")])
+def test_a_bad_row_is_refused(tmp_path, row, message):
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "fine"}}\n{row}\n')
+    with pytest.raises(InputError, match=message):
+        survey([str(tmp_path)])

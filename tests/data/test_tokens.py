@@ -1,16 +1,19 @@
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from autotune.core.errors import InputError
+from autotune.data.order import drawn
 from autotune.data.patience import Patience
 from autotune.data.prepare import prepare
+from autotune.data.shards import train_file
 from autotune.data.sources import survey
 from autotune.data.splits import split_blocks
-from autotune.data.tokens import IGNORED, _epoch_keys, _shuffled
+from autotune.data.tokens import IGNORED
 from autotune.data.vocabulary import byte_vocabulary, load_vocabulary
 
 
@@ -29,9 +32,9 @@ def test_every_held_out_byte_is_predicted_exactly_once(corpus_folder, tokenizer,
 
 def test_an_end_token_parts_documents_and_its_name_in_text_stays_text(tmp_path):
     for name in "abc":
-        (tmp_path / name).write_text(f"{name} says <|endoftext|> often. " * 100)
+        (tmp_path / name).write_text("".join(f"{name} says <|endoftext|> {times} times. " for times in range(100)))
     store = prepare(survey([str(tmp_path)]), "bpe-300")
-    assert (store.train == load_vocabulary(str(store.folder)).end_id).sum() == 3
+    assert (store.tape().read(0, store.train_tokens) == store.end_id).sum() == 3
 
 
 def test_the_saved_byte_tokenizer_agrees_with_raw_bytes():
@@ -41,7 +44,7 @@ def test_the_saved_byte_tokenizer_agrees_with_raw_bytes():
 
 def test_tokens_are_written_once_and_a_damaged_cache_is_rebuilt(corpus_folder):
     corpus = survey([str(corpus_folder)])
-    train = prepare(corpus, "bpe-320").folder / "train.bin"
+    train = train_file(prepare(corpus, "bpe-320").folder.parent, 0)
     written, content = train.stat().st_mtime_ns, train.read_bytes()
     prepare(corpus, "bpe-320")
     assert train.stat().st_mtime_ns == written
@@ -68,16 +71,24 @@ def test_ranks_together_read_the_batches_of_one(store):
         assert np.array_equal(inputs[:, 1:], targets[:, :-1])
 
 
+def test_skipping_rows_joins_the_stream_further_on(store):
+    inputs, _ = next(store.batches(16, 12, seed=3))
+    assert np.array_equal(next(store.batches(16, 2, 3, rank=1, ranks=2, skip=7))[0], inputs[9:11])
+
+
+def test_a_store_is_pickled_as_its_path(store):
+    assert store.held_out and len(pickle.dumps(store)) < 500
+    assert pickle.loads(pickle.dumps(store)).fingerprint == store.fingerprint
+
+
 @pytest.mark.parametrize("count", [1, 2, 255, 256, 1000])
 def test_an_epoch_visits_every_window_once(count):
-    keys = list(_epoch_keys(0, 0)[1:])
-    assert sorted(_shuffled(index, count, keys) for index in range(count)) == list(range(count))
+    assert sorted(drawn(index, count, 0) for index in range(count)) == list(range(count))
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_short_run_draws_from_all_over_the_corpus(seed):
-    keys = list(_epoch_keys(seed, 0)[1:])
-    regions = {_shuffled(index, 50_000, keys) // 50 for index in range(2000)}
+    regions = {drawn(index, 50_000, seed) // 50 for index in range(2000)}
     assert len(regions) > 0.95 * 1000 * (1 - math.exp(-2))
 
 

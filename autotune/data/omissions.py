@@ -1,0 +1,42 @@
+"""What was left out of a corpus. Nothing is, without a note."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from autotune.core.errors import InputError
+
+_NOTES = {
+    "binary": "Left out {count} binary file(s), such as {first}.",
+    "empty": "Left out {count} row(s) with no text, such as {first}.",
+    "stray": "Left out {count} file(s) of records that gave no text. The first: {first}",
+    "broken": "Left out {count} broken line(s). The first: {first}",
+    "damaged": "Left out {count} damaged place(s) and what follows, at most to the file's end. The first: {first}",
+    "duplicate": "Left out {count} exact duplicate(s) of held-out blocks or records.",
+}
+
+Tally = dict[str, tuple[int, str]]
+"""For each kind of omission, how many there were and where the first was."""
+
+
+class Omission(NamedTuple):
+    kind: str
+    where: str = ""
+
+
+def refuse_damage(items: Iterable[object]) -> None:
+    """For damage that is found before any time has gone on the data."""
+    for item in items:
+        if isinstance(item, Omission) and item.kind in ("broken", "damaged"):
+            raise InputError(item.where)
+
+
+def tallied(omissions: Iterable[Omission], before: Tally | None = None) -> Tally:
+    tally = dict(before or {})
+    for kind, where in omissions:
+        count, first = tally.get(kind, (0, where))
+        tally[kind] = (count + 1, first)
+    return tally
+
+
+def describe(tally: Tally) -> tuple[str, ...]:
+    return tuple(_NOTES[kind].format(count=f"{count:,}", first=first) for kind, (count, first) in tally.items())

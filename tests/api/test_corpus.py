@@ -1,0 +1,57 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from autotune.api.corpus import choose_tokenizer, choose_tokenizer_for, read_corpus, tokens_for
+from autotune.api.request import Allowances
+from autotune.api.run import Run
+from autotune.core.devices import Devices
+from tests.data.corpora import document
+
+DEVICES = Devices(2)
+
+
+def allowances(budget):
+    return Allowances.read(budget, None, DEVICES)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_CACHE", str(tmp_path / "cache"))
+    yield
+    shutil.rmtree(tmp_path)
+
+
+def test_the_vocabulary_grows_with_the_budget_as_far_as_the_corpus_allows():
+    assert choose_tokenizer(1e10, 10**9) == choose_tokenizer(1e21, 10**5) == "bytes"
+    sizes = [int(choose_tokenizer(flops, 10**11).removeprefix("bpe-")) for flops in (1e12, 1e16, 1e21)]
+    assert sizes[0] < sizes[1] < sizes[2] <= 65536
+
+
+def test_a_run_takes_the_tokenizer_that_was_prepared_while_its_tokens_last(corpus_folder, tmp_path):
+    command = [sys.executable, "-m", "autotune", "prepare", "--data", corpus_folder, "--tokenizer", "bpe-333", "--json"]
+    prepared = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (prepared["status"], prepared["vocab_size"]) == ("finished", 333)
+    budget, sources = allowances("5m"), (str(corpus_folder),)
+    corpus = read_corpus(sources, {}, budget)
+    assert choose_tokenizer_for(corpus, "bytes", budget, DEVICES) == "bytes"
+    name = choose_tokenizer_for(corpus, None, budget, DEVICES)
+    with tokens_for(Run(budget, DEVICES, tmp_path / "run", time.monotonic(), True), sources, corpus, name) as store:
+        assert str(store.folder) == prepared["folder"]
+    shutil.rmtree(store.folder.parent)
+    assert choose_tokenizer_for(corpus, None, budget, DEVICES) == "bytes"
+
+
+@pytest.mark.parametrize(("budget", "whole", "children"), [("24h", False, 1), ("1e18flops", True, 0)])
+def test_only_a_time_budget_starts_before_the_tokens_are_ready(tmp_path, budget, whole, children):
+    (tmp_path / "a.txt").write_text("".join(document(number, 46) for number in range(12_000)))
+    sources, before = (str(tmp_path / "a.txt"),), set(psutil.Process().children())
+    run = Run(allowances(budget), DEVICES, tmp_path / "run", time.monotonic(), True)
+    with tokens_for(run, sources, read_corpus(sources, {}, run.allowances), "bytes") as store:
+        assert (store.is_whole, len(set(psutil.Process().children()) - before)) == (whole, children)
+    assert set(psutil.Process().children()) <= before

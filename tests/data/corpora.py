@@ -1,0 +1,33 @@
+"""Text for tests, in which every line says where it came from."""
+
+import re
+
+import numpy as np
+
+from autotune.data.tokens import IGNORED
+
+END_ID = 256
+
+
+def document(number, lines=8):
+    return f"<{number}>" + f"A line of the café's document {number:05}, padded to some length or other.\n" * lines
+
+
+def numbers_in(text):
+    return [int(number) for number in re.findall(rb"<(\d+)>", text)]
+
+
+def text_of(ids):
+    """For the tokenizer `bytes`."""
+    return ids[ids != END_ID].astype(np.uint8).tobytes()
+
+
+def training_text(store, strand=0, tokens=float("inf")):
+    tape = store.tape(strand, tokens)
+    stretches = tape.stretches(0, len(tape))
+    return b"".join(text_of(np.fromfile(file, dtype, count, offset=offset)) for file, dtype, offset, count in stretches)
+
+
+def held_out_text(store, split):
+    targets = store.held_out[split].targets
+    return text_of(targets[targets != IGNORED])
