@@ -10,9 +10,24 @@ if TYPE_CHECKING:
     from autotune.api.tune import tune
     from autotune.core.errors import InputError, RunError
     from autotune.recipe.model import Recipe
+    from autotune.space.space import Space
     from autotune.tasks.saved import load_model
+    from autotune.tasks.user_task import Task
+    from autotune.techniques.base import Technique
 
-__all__ = ["InputError", "Recipe", "Result", "RunError", "evaluate", "load_model", "train", "tune"]
+__all__ = [
+    "InputError",
+    "Recipe",
+    "Result",
+    "RunError",
+    "Space",
+    "Task",
+    "Technique",
+    "evaluate",
+    "load_model",
+    "train",
+    "tune",
+]
 
 # Loaded on first use, so that `import autotune` and `--help` stay quick.
 _HOMES = {
@@ -20,6 +35,9 @@ _HOMES = {
     "Recipe": "recipe.model",
     "Result": "api.result",
     "RunError": "core.errors",
+    "Space": "space.space",
+    "Task": "tasks.user_task",
+    "Technique": "techniques.base",
     "evaluate": "api.evaluate",
     "load_model": "tasks.saved",
     "train": "api.train",

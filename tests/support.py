@@ -13,8 +13,11 @@ from autotune.core.layout import Layout
 from autotune.core.ledger import Ledger
 from autotune.recipe.model import Data, Recipe
 from autotune.search.planner import Planner
+from autotune.space.dimensions import Dimensions
 from autotune.space.formula import Formula
-from autotune.space.space import read_space
+from autotune.space.reading import read_space
+from autotune.tasks.base import Subject
+from autotune.tasks.lm import TRAITS, DecoderSubject
 from autotune.tasks.shapes import Shape
 from autotune.techniques.stack import formula_settings
 
@@ -33,15 +36,22 @@ def make_recipe(techniques=None, layout=None, **changes):
         "lr": 0.02,
         "weight_decay": 0.1,
         "steps": 10,
-        "techniques": formula_settings() | (techniques or {}),
+        "techniques": formula_settings(TRAITS) | (techniques or {}),
         "layout": layout,
     }
     return Recipe(**fields | changes)
 
 
-def make_planner(store, pins=(), devices=None, timed=False):
-    data = Data(tokenizer="bytes")
-    return Planner(store, data, devices or Devices(2), read_space(None, pins), Formula(), timed, seed=0)
+def as_subject(given):
+    """A token store stands for the built-in decoder on it."""
+    return given if isinstance(given, Subject) else DecoderSubject(given)
+
+
+def make_planner(subject, pins=(), devices=None, timed=False, space=None):
+    subject = as_subject(subject)
+    dimensions = Dimensions(read_space(space, pins), subject.traits, subject.rules, subject.seq_len)
+    data, formula = Data(tokenizer="bytes"), Formula(rules=subject.rules)
+    return Planner(subject, data, devices or Devices(2), dimensions, formula, timed, seed=0)
 
 
 def make_ledger(folder, flops):
@@ -53,12 +63,12 @@ def selecting(entry):
     return {entry.slot: entry.name} if entry.slot else {entry.name: True}
 
 
-def run_here(job):
+def run_here(job, subject):
     from autotune.trainer.group import process_group
     from autotune.trainer.run import run_job
 
     with process_group("cpu"):
-        return run_job(job)
+        return run_job(job, as_subject(subject))
 
 
 def autotune_command(*arguments):

@@ -10,18 +10,28 @@ import autotune
 from autotune.cli.main import build_app
 from autotune.core.budget import parse_budget
 from autotune.recipe.job import FINAL_SCORINGS, Job
-from autotune.space.space import read_space
+from autotune.space.dimensions import Dimensions
+from autotune.space.reading import read_space
+from autotune.tasks.catalogue import kind_of
+from autotune.tasks.rules import Rules
+from autotune.techniques.catalogue import SETTING_NAMES
 from tests.support import ROOT, make_planner, make_recipe, run_here
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("search_spaces/*")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted(ROOT.glob("search_spaces/*.*")), ids=lambda file: file.name)
 def test_a_ready_space_gives_a_recipe_that_learns(file, store):
-    space = read_space(file, ())
-    planner = make_planner(store, space.pins | space.narrowed)
-    recipe = planner.recipe(planner.shapes[1], 1e4, {}, planner.on_ranks(1))
-    assert recipe.techniques.items() >= space.pins.items()
-    losses = run_here(Job(recipe, store.folder)).first_losses
+    planner = make_planner(store, space=file)
+    recipe = planner.recipe(planner.sizes[1], 1e4, {}, planner.on_ranks(1))
+    pinned = {name: value for name, value in planner.space.pins.items() if name in SETTING_NAMES}
+    assert recipe.techniques.items() >= pinned.items()
+    losses = run_here(Job(recipe), store).first_losses
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize(("name", "task"), [("fine_tuning", "finetune"), ("vision", "image"), ("llama", "lm")])
+def test_a_tasks_ready_space_loses_nothing_on_that_task(name, task):
+    space = read_space(ROOT / f"search_spaces/{name}.yaml")
+    assert Dimensions(space, kind_of(task, None).traits, Rules(), 1 if task == "image" else None).dropped == {}
 
 
 def test_the_launcher_script_trains_a_recipe_without_ray(store, corpus_folder, tmp_path):
@@ -31,7 +41,7 @@ def test_the_launcher_script_trains_a_recipe_without_ray(store, corpus_folder, t
     environment = os.environ | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    expected = run_here(Job(recipe, store.folder, scorings=FINAL_SCORINGS)).scores["test"]
+    expected = run_here(Job(recipe, scorings=FINAL_SCORINGS), store).scores["test"]
     assert autotune.evaluate(tmp_path / "run").value == pytest.approx(expected, rel=1e-5)
 
 

@@ -17,18 +17,21 @@ from autotune.core.budget import describe_amount
 from autotune.core.ledger import Ledger
 from autotune.core.units import format_duration
 from autotune.recipe.model import Forecast
+from autotune.tasks.metric import BITS_PER_BYTE, Metric
 
 _PLAIN_REPORTS = 10
 
 
-def describe_forecast(forecast: Forecast) -> str:
-    return f"{forecast.value:.3f} bits per byte (90% interval {forecast.low:.3f} to {forecast.high:.3f})"
+def describe_forecast(forecast: Forecast, metric: Metric) -> str:
+    value, low, high = map(metric.show, (forecast.value, forecast.low, forecast.high))
+    return f"{value} {metric.words} (90% interval {low} to {high})"
 
 
 class Display:
     """Writes to the stderr of the moment it was made, so later redirection of chatter passes it by."""
 
     def __init__(self, ledger: Ledger, curve: Path, quiet: bool) -> None:
+        self.metric = BITS_PER_BYTE
         self.best: str | None = None
         self.forecast: Forecast | None = None
         self._ledger, self._curve = ledger, curve
@@ -83,7 +86,7 @@ class Display:
         return ledger.left + (1 - point["spent"]) * (ledger.committed - ledger.spent)
 
     def _training(self, point: dict[str, float]) -> str:
-        loss = "not finite" if point["loss"] is None else f"{point['loss']:.3f} nats per token"
+        loss = "not finite" if point["loss"] is None else f"{point['loss']:.4g}"
         return f"{point['spent']:.0%} done, step {point['step']}, loss {loss}"
 
     def _report_training(self) -> None:
@@ -102,5 +105,5 @@ class Display:
         table.add_row("Budget left", Text(f"{describe_amount(left, total.unit)} of {total.describe()}"))
         table.add_row("", ProgressBar(total.amount, total.amount - left, width=40))
         table.add_row("Best so far", Text(self.best or "no trial yet"))
-        table.add_row("Forecast", Text(describe_forecast(self.forecast) if self.forecast else "none yet"))
+        table.add_row("Forecast", Text(describe_forecast(self.forecast, self.metric) if self.forecast else "none yet"))
         return table

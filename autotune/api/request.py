@@ -9,16 +9,18 @@ from pathlib import Path
 
 from autotune.core.budget import Budget, parse_allowance, parse_budget
 from autotune.core.devices import Devices
-from autotune.core.errors import InputError
+from autotune.core.errors import InputError, unknown
+from autotune.data.locate import normalise_source
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None
 BudgetLike = str | timedelta | Budget
-Assignments = Mapping[str, object] | Sequence[str] | str
+Columns = Mapping[str, str] | Sequence[str] | str
 
 # Ray and DeepSpeed take much of this to start and stop.
 LEAST_SECONDS = 20.0
 _LEAST_FLOPS = 1e9
+_ROLES = ("text", "text_pair", "label", "prompt", "context", "response", "messages")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,20 @@ def read_sources(data: Paths) -> tuple[str, ...]:
     given = [] if data is None else [data] if isinstance(data, str | os.PathLike) else list(data)
     if any(not str(each).strip() for each in given):
         raise InputError("--data is empty. Give a file or folder, or leave it out to use the demo corpus.")
-    return tuple(os.path.abspath(Path(each).expanduser()) for each in given)  # noqa: PTH100 (keeps links)
+    return tuple(normalise_source(str(each)) for each in given)
+
+
+def read_columns(given: Columns) -> dict[str, str]:
+    """From `ROLE=NAME` pairs."""
+    if not isinstance(given, Mapping):
+        pairs = [str(each).partition("=") for each in ([given] if isinstance(given, str) else given)]
+        if lone := next((role for role, _, name in pairs if not name.strip()), None):
+            raise InputError(f"--columns {lone} names no column. Write it as ROLE=NAME, such as text=body.")
+        given = {role: name for role, _, name in pairs}
+    named = {role.strip().lower(): str(name).strip() for role, name in given.items()}
+    for role in named.keys() - set(_ROLES):
+        raise unknown("column role", role, _ROLES)
+    return named
 
 
 def read_seed(seed: object) -> int:

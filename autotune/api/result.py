@@ -29,8 +29,14 @@ class Result:
     metric: str = "bits_per_byte"
     validation: float | None = None
     test: float | None = None
+    untouched: float | None = None
+    """A pretrained model's validation score before training."""
     tokens: int | None = None
     """How many the final run trained on."""
+    unit: str = "tokens"
+    """What `tokens` counts: `tokens` or `examples`."""
+    weights: int | None = None
+    """The model's parameters, embeddings included."""
     flops: float = 0.0
     notes: tuple[str, ...] = field(default=())
     error: str | None = None
@@ -51,7 +57,9 @@ class Result:
             "forecast": {key: getattr(self.forecast, key, None) for key in ("value", "low", "high")},
             "validation": self.validation,
             "test": self.test,
+            "untouched": self.untouched,
             "tokens": self.tokens,
+            "weights": self.weights,
             "flops": self.flops,
             "folder": str(self.folder),
             "notes": list(self.notes),

@@ -20,6 +20,8 @@ from autotune.core.journal import Journal
 from autotune.core.jsonio import to_json
 from autotune.core.ledger import Ledger
 from autotune.recipe.job import Job, Outcome
+from autotune.tasks.base import Subject
+from autotune.tasks.metric import Metric
 
 if TYPE_CHECKING:
     from autotune.cluster.pool import Pool
@@ -50,6 +52,10 @@ class Run:
         """Keep facts for the result, which is written however the run ends."""
         self._result = replace(self._result, **facts)
 
+    def measure_by(self, metric: Metric, unit: str) -> None:
+        self.display.metric = metric
+        self.record(metric=metric.name, unit=unit)
+
     def note(self, text: str) -> None:
         self.record(notes=(*self._result.notes, text))
         self.display.say(text)
@@ -77,12 +83,12 @@ class Run:
         return self._close()
 
     @contextmanager
-    def workers(self) -> Iterator["Pool"]:
+    def workers(self, subject: Subject) -> Iterator["Pool"]:
         self.ledger.enter("start-up")
         with ray_session(self.devices, self.logs):
             from autotune.cluster.pool import open_pool
 
-            with open_pool(self.devices, self.logs) as pool:
+            with open_pool(self.devices, self.logs, subject) as pool:
                 try:
                     yield pool
                 finally:

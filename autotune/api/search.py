@@ -9,14 +9,15 @@ from autotune.cluster.pool import Pool
 from autotune.cluster.trials import run_trials
 from autotune.core.budget import describe_amount
 from autotune.core.units import format_count
-from autotune.recipe.job import Outcome
+from autotune.recipe.job import Outcome, Start
 from autotune.recipe.model import Forecast, Recipe
 from autotune.search.controller import Controller, Trial
 from autotune.search.ladder import Ladder
 from autotune.search.planner import Planner
-from autotune.search.problem import Settings
+from autotune.search.problem import Observation, Settings
 from autotune.search.study import open_study
-from autotune.tasks.shapes import Shape
+from autotune.tasks.base import Subject
+from autotune.tasks.sizes import AnySize
 
 # Tune takes about half of this to start its first trial.
 _LEAST_SECONDS = 6.0
@@ -25,9 +26,10 @@ _TRIALS_BETWEEN_FORECASTS = 4
 
 @dataclass(frozen=True)
 class Chosen:
-    shape: Shape
+    size: AnySize
     settings: Settings
     forecast_for: Callable[[Recipe], Forecast | None]
+    start_for: Callable[[Recipe], Start | None]
 
 
 def search(
@@ -41,27 +43,47 @@ def search(
     run.ledger.enter("search")
     run.display.say(f"Searching for up to {describe_amount(allowance, run.ledger.total.unit)}.")
 
+    subject, metric = planner.subject, planner.subject.metric
+
     def show(trial: Trial, outcome: Outcome) -> None:
         run.record(trials=controller.finished, failed_trials=len(controller.failures))
-        recipe, loss = trial.job.recipe, outcome.scores.get("subset")
-        ended = f"{loss:.3f}" if loss else f"{outcome.status.replace('_', ' ')}: {str(outcome.error).splitlines()[-1]}"
-        run.display.detail(
-            f"{trial.name}: {format_count(recipe.model.params)} parameters, {format_count(recipe.tokens or 0)} tokens, "
-            f"lr {recipe.lr:g}, batch {recipe.batch_tokens}: {ended}"
-        )
-        if loss:
-            run.display.best = f"{controller.best:.3f} bits per byte in a small trial; {controller.finished} finished"
+        score, failure = outcome.scores.get("subset"), str(outcome.error).splitlines()[-1]
+        ended = f"{outcome.status.replace('_', ' ')}: {failure}" if score is None else metric.show(score)
+        run.display.detail(f"{trial.name}: {_describe(trial.job.recipe, subject)}: {ended}")
+        if score is not None and controller.best is not None:
+            run.display.best = (
+                f"{metric.show(controller.best)} {metric.words} in a trial; {controller.finished} finished"
+            )
             if run.display.live and controller.finished % _TRIALS_BETWEEN_FORECASTS == 0:
                 leader = controller.recommend()
                 run.display.forecast = controller.forecast(leader.scale, leader.settings)
 
     policy = open_study(ladder, run.folder / "study.log", planner.seed)
-    controller = Controller(policy, ladder, planner, run.ledger, allowance, show)
+    controller = Controller(policy, ladder, planner, run.ledger, allowance, show, pool.scratch)
     run_trials(controller, pool)
     controller.require_a_success()
     run.display.say(f"Search ended after {controller.finished} trial(s). {controller.stop_reason}")
     if not controller.finished:
         run.note("No trial finished, so this is the formula recipe, with no forecast.")
         return None
-    best = controller.recommend()
-    return Chosen(ladder.shape(best.scale), best.settings, partial(controller.forecast_for, chosen=best.settings))
+    best = controller.overfitting_point() or controller.recommend()
+    if isinstance(best, Observation):
+        planner.most_tokens, run.ends_early = round(best.scale.tokens), True
+        epochs = best.scale.tokens / subject.train_tokens
+        run.note(f"Larger trials did worse than one of {epochs:.2g} epochs, so the final run is as long as that one.")
+
+    def start_for(recipe: Recipe) -> Start | None:
+        start = controller.start_for(recipe)
+        return start if start and start.tokens + (recipe.tokens or 0) <= planner.most_tokens else None
+
+    forecast_for = partial(controller.forecast_for, chosen=best.settings)
+    return Chosen(ladder.size(best.scale), best.settings, forecast_for, start_for)
+
+
+def _describe(recipe: Recipe, subject: Subject) -> str:
+    parts = [f"{format_count(recipe.model.params)} parameters"] * (len(subject.sizes) > 1)
+    if "trainer" in subject.traits:
+        parts += [f"{format_count(recipe.tokens or 0)} {subject.unit}, lr {recipe.lr:g}, batch {recipe.batch_tokens}"]
+    else:
+        parts += [recipe.budget]
+    return ", ".join([*parts, *(f"{name} {value}" for name, value in recipe.parameters.items())])

@@ -1,6 +1,7 @@
 """The stages that `tune` and `train` share: measure, commit to a recipe, run it."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,15 +12,14 @@ from autotune.core.budget import Budget, describe_amount
 from autotune.core.errors import RunError
 from autotune.core.units import format_count
 from autotune.cost.flops import affordable_steps, job_flops
-from autotune.data.tokens import TokenStore
-from autotune.recipe.job import FINAL_SCORINGS, Job
+from autotune.recipe.job import Start, final_job
 from autotune.recipe.model import Recipe
 from autotune.search.measure import Gauge
 from autotune.search.planner import Planner
 from autotune.search.problem import Settings
 from autotune.search.system import System
-from autotune.space.formula import MOST_EPOCHS
-from autotune.tasks.shapes import Shape
+from autotune.tasks.base import Subject
+from autotune.tasks.sizes import AnySize
 
 if TYPE_CHECKING:
     from autotune.cluster.pool import Pool
@@ -29,6 +29,8 @@ _SHARE_OF_SEARCH_BUDGET = 0.08
 _LONGEST_PROBE_SHARE = 0.1
 _MOSTLY_USED = 0.93
 _LONGEST_MEASURING = 600.0
+# Under a time budget the machine may turn out faster than it was measured to be.
+_DATA_MARGIN = 1.5
 
 
 class Sizer:
@@ -38,65 +40,77 @@ class Sizer:
         self._run, self._planner = run, planner
         longest_probe = _LONGEST_PROBE_SHARE * min(run.allowances.main.amount, run.allowances.search or math.inf)
         self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool, seconds=longest_probe))
-        self._measured: Shape | None = None
+        self._measured: AnySize | None = None
 
-    def _recipe(self, shape: Shape, settings: Settings, allowance: float, system: System) -> Recipe | None:
+    def _recipe(self, size: AnySize, settings: Settings, allowance: float, system: System) -> Recipe | None:
         planner = self._planner
-        tokens = planner.tokens_for(shape, settings, system, allowance, planner.held_out_tokens)
-        return planner.recipe(shape, tokens, settings, system) if tokens else None
+        tokens = planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens)
+        return planner.recipe(size, tokens, settings, system) if tokens else None
 
     def measure(self, allowance: float) -> None:
         """Choose the system on the formula's recipe, and say if the data cannot use the whole allowance."""
         run, planner = self._run, self._planner
         run.ledger.enter("measuring")
-        shape = self._measured = planner.final_shape(allowance)
+        size = self._measured = planner.final_size(allowance)
         # One batch for every candidate, whatever their speeds turn out to be.
-        tokens = planner.tokens_for(shape, {}, planner.system, allowance, planner.held_out_tokens)
+        tokens = planner.tokens_for(size, {}, planner.system, allowance, planner.held_out_tokens)
+        planner.start_on_likely_ranks(size, tokens)
         spend = _MEASURING_SHARE * min(allowance, planner.useful_cost())
         spend = min(spend, _LONGEST_MEASURING if run.timed else math.inf)
         spend = min(spend, _SHARE_OF_SEARCH_BUDGET * (run.allowances.search or math.inf))
-        self._gauge.choose_system(partial(planner.recipe, shape, tokens, {}), spend)
+        self._gauge.choose_system(partial(planner.recipe, size, tokens, {}), spend)
         if (useful := planner.useful_cost()) < _MOSTLY_USED * allowance:
             run.ends_early = True
             run.note(
                 f"The data can use only about {describe_amount(useful, run.ledger.total.unit)} of training: beyond "
-                f"{MOST_EPOCHS} passes over its {format_count(planner.store.train_tokens)} tokens a model mostly "
-                "learns them by heart. The run will end early. More data would put the whole budget to use."
+                f"{planner.epochs:g} passes over its {format_count(planner.subject.train_tokens)} "
+                f"{planner.subject.unit} a model mostly learns them by heart. The run may end early. More data, or "
+                "--set epochs, would put the whole budget to use."
             )
 
-    def confirm(self, shape: Shape, settings: Settings, allowance: float) -> None:
+    def confirm(self, size: AnySize, settings: Settings, allowance: float) -> None:
         """A few steps of what was chosen: they show that it fits, and how fast it really is."""
-        if shape != self._measured or settings:
+        if size != self._measured or settings:
             self._run.ledger.enter("measuring")
             spend = _MEASURING_SHARE * min(allowance, self._run.allowances.search or math.inf)
-            self._gauge.choose_system(partial(self._recipe, shape, settings, allowance), spend, explore=False)
+            self._gauge.choose_system(partial(self._recipe, size, settings, allowance), spend, explore=False)
 
-    def final_recipe(self, shape: Shape, settings: Settings, allowance: float, budget: Budget) -> Recipe:
+    def final_recipe(self, size: AnySize, settings: Settings, allowance: float, budget: Budget) -> Recipe:
         planner = self._planner
-        recipe = self._recipe(shape, settings, allowance, planner.system)
+        recipe = self._recipe(size, settings, allowance, planner.system)
         if recipe is None:
             raise RunError("Too little of the budget is left to train and score a model. Raise --budget.")
         most = max(1, planner.most_tokens // recipe.batch_tokens)
         if planner.timed:
             return recipe.replace(budget=str(budget), steps=most)
-        steps = min(most, affordable_steps(recipe, planner.store, allowance))
+        steps = min(most, affordable_steps(recipe, planner.subject, allowance))
         return recipe.replace(budget=str(budget), steps=steps, tokens=steps * recipe.batch_tokens)
 
 
-def commit(run: Run, recipe: Recipe) -> None:
+def commit(run: Run, recipe: Recipe, subject: Subject) -> None:
     recipe.save(run.folder / "recipe.yaml")
-    run.record(recipe=recipe, status="searched")
+    weights = subject.footprint(recipe.blueprint).weights or None
+    run.record(recipe=recipe, status="searched", weights=weights)
+    if recipe.tokens:
+        subject.stop_at(recipe.tokens * (_DATA_MARGIN if run.timed else 1))
     run.display.forecast = recipe.forecast
-    run.display.say(f"Recipe: {describe_model(recipe)}; {recipe.layout.describe()}.")
+    run.display.say(f"Recipe: {describe_model(recipe, weights)}; {recipe.layout.describe()}.")
     if recipe.forecast:
-        run.display.say(f"Forecast: {describe_forecast(recipe.forecast)}.")
+        run.display.say(f"Forecast: {describe_forecast(recipe.forecast, subject.metric)}.")
 
 
-def train_final(run: Run, pool: "Pool", recipe: Recipe, store: TokenStore, allowance: float) -> None:
+def train_final(
+    run: Run, pool: "Pool", recipe: Recipe, subject: Subject, allowance: float, start: Start | None = None
+) -> None:
     ledger = run.ledger
     ledger.enter("training")
-    job = Job(recipe, store.folder, scorings=FINAL_SCORINGS, save_to=run.folder / "model", curve_to=run.curve)
-    flops = job_flops(job, store)
+    job = replace(final_job(recipe, subject), save_to=run.folder / "model", curve_to=run.curve, start=start)
+    if start:
+        run.note(
+            f"The final run goes on from the best trial, which had seen {format_count(start.tokens)} {subject.unit}. "
+            "The recipe alone starts afresh."
+        )
+    flops = job_flops(job, subject)
     ledger.reserve("final", flops, recipe=recipe.model_dump(mode="json"))
     outcome = run.run_job(pool, job, allowance, last=True)
     # A time budget's steps are only an upper limit, so they say nothing of what a dead job used.
@@ -114,4 +128,11 @@ def train_final(run: Run, pool: "Pool", recipe: Recipe, store: TokenStore, allow
         run.note(
             f"Training reached its limit of {recipe.steps} steps with {1 - used / allowance:.0%} of its budget left."
         )
-    run.record(status="finished", tokens=outcome.steps * recipe.batch_tokens or None, **outcome.scores)
+    tokens = outcome.steps * recipe.batch_tokens if "trainer" in subject.traits else 0
+    run.record(status="finished", tokens=tokens or None, **outcome.scores)
+    metric, scores = subject.metric, outcome.scores
+    if "untouched" in scores and "validation" in scores and metric.beats(scores["untouched"], scores["validation"]):
+        run.note(
+            f"Training made the model worse: {metric.show(scores['validation'])} {metric.words} on validation, against "
+            f"{metric.show(scores['untouched'])} untouched. Keep the original, or try a lower lr or more data."
+        )

@@ -8,36 +8,53 @@ from autotune.api.result import Result
 from autotune.core.budget import describe_amount
 from autotune.core.units import format_count
 from autotune.recipe.model import Recipe
+from autotune.tasks.catalogue import OWN_LOOP
+from autotune.tasks.metric import Metric
 
 
-def describe_model(recipe: Recipe) -> str:
-    shape = recipe.model
-    sizes = f"{format_count(shape.params)} parameters ({format_count(recipe.architecture.weights)} with embeddings)"
-    return f"{sizes}, width {shape.width}, depth {shape.layers}"
+def describe_model(recipe: Recipe, weights: int | None) -> str:
+    size = recipe.model
+    if size.params == 1:
+        return "your own"
+    params, whole = format_count(size.params), format_count(weights or size.params)
+    return ", ".join(filter(None, [f"{params} parameters" + f" ({whole} in all)" * (whole != params), size.describe()]))
 
 
 def _shown(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def summarise(result: Result) -> str:
-    rows: list[tuple[str, str]] = []
-    if result.test is not None:
-        rows.append(("Result", f"{result.test:.3f} bits per byte on test, {result.validation:.3f} on validation"))
+def _scores(result: Result) -> list[tuple[str, str]]:
+    metric = Metric(result.metric)
+    known = {"on test": result.test, "on validation": result.validation, "there before training": result.untouched}
+    scores = [(metric.show(score), where) for where, score in known.items() if score is not None]
+    shown = [f"{score} {f'{metric.words} ' * (not at)}{where}" for at, (score, where) in enumerate(scores)]
+    rows = [("Result", ", ".join(shown))] if shown else []
     if result.forecast:
-        rows.append(("Forecast", f"{describe_forecast(result.forecast)} on validation"))
-    if recipe := result.recipe:
-        tokens = format_count(result.tokens) if result.tokens else f"about {format_count(recipe.tokens or 0)}"
-        rows += [
-            ("Model", f"{describe_model(recipe)}, tokenizer {recipe.data.tokenizer}"),
-            (
-                "Training",
-                f"{tokens} tokens in batches of {recipe.batch_tokens}, sequences of {recipe.seq_len}",
-            ),
-            ("", f"lr {recipe.lr:g}, weight decay {recipe.weight_decay:g}"),
-            ("Techniques", ", ".join(each.name for each in recipe.stack.techniques if not each.always)),
-            ("Layout", recipe.layout.describe()),
-        ]
+        rows.append(("Forecast", f"{describe_forecast(result.forecast, metric)} on validation"))
+    return rows
+
+
+def _choices(recipe: Recipe, result: Result) -> list[tuple[str, str]]:
+    tokenizer = f", tokenizer {recipe.data.tokenizer}" if recipe.data.tokenizer else ""
+    rows = [("Model", describe_model(recipe, result.weights) + tokenizer)]
+    if recipe.parameters:
+        rows.append(("Parameters", ", ".join(f"{name} {value}" for name, value in recipe.parameters.items())))
+    if recipe.task == OWN_LOOP:
+        return rows
+    tokens = format_count(result.tokens) if result.tokens else f"about {format_count(recipe.tokens or 0)}"
+    sequences = f", sequences of {recipe.seq_len}" * (recipe.seq_len > 1)
+    return [
+        *rows,
+        ("Training", f"{tokens} {result.unit} in batches of {recipe.batch_tokens}{sequences}"),
+        ("", f"lr {recipe.lr:g}, weight decay {recipe.weight_decay:g}"),
+        ("Techniques", ", ".join(each.name for each in recipe.stack.techniques if not each.always)),
+        ("Layout", recipe.layout.describe()),
+    ]
+
+
+def summarise(result: Result) -> str:
+    rows = _scores(result) + (_choices(result.recipe, result) if result.recipe else [])
     if result.trials or result.failed_trials:
         rows.append(
             (
@@ -62,5 +79,6 @@ def summarise(result: Result) -> str:
     files = [name for name in ("recipe.yaml", "model/", "result.json", "logs/") if (result.folder / name).exists()]
     rows.append(("Files", f"{folder}: {', '.join(files)}"))
     if result.status == "searched":
-        rows.append(("Next", f"autotune train {shlex.quote(str(folder / 'recipe.yaml'))}"))
+        own = ["--task", result.recipe.task] if result.recipe and ":" in result.recipe.task else []
+        rows.append(("Next", shlex.join(["autotune", "train", str(folder / "recipe.yaml"), *own])))
     return "\n".join(f"{label:<11} {text}" for label, text in rows)

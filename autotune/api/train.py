@@ -2,15 +2,17 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
-from autotune.api.corpus import prepare_data, read_corpus
+from autotune.api.assignment import Assignment, Work, dimensions_for
 from autotune.api.request import (
     Allowances,
-    Assignments,
     BudgetLike,
+    Columns,
     PathLike,
     Paths,
     check_folder,
+    read_columns,
     read_seed,
     read_sources,
 )
@@ -22,13 +24,21 @@ from autotune.core.budget import parse_budget
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError
 from autotune.cost.flops import affordable_steps
-from autotune.data.tokens import TokenStore
-from autotune.data.vocabulary import check_tokenizer
-from autotune.recipe.model import Data, Recipe
+from autotune.recipe.model import Recipe
 from autotune.search.planner import Planner
-from autotune.search.system import first_system
-from autotune.space.formula import DIALS, Formula
-from autotune.space.space import Space, flatten, read_space
+from autotune.space.dimensions import selector
+from autotune.space.formula import Formula
+from autotune.space.reading import Assignments, SpaceLike, read_space
+from autotune.space.settings import flatten
+from autotune.space.space import Space
+from autotune.tasks.base import Request, Subject
+from autotune.tasks.catalogue import LOOP, OWN, kind_of
+from autotune.tasks.metric import own_metric
+from autotune.tasks.own_loop import Trainable
+from autotune.tasks.rules import DIALS
+from autotune.tasks.user_task import TaskLike
+from autotune.techniques.catalogue import OWN as OWN_TECHNIQUES
+from autotune.techniques.catalogue import PARAMETERS
 
 
 def train(
@@ -36,51 +46,75 @@ def train(
     *,
     budget: BudgetLike | None = None,
     data: Paths = None,
+    columns: Columns = (),
     gpus: int | None = None,
     cpus: int | None = None,
     set: Assignments = (),
+    task: TaskLike | PathLike | None = None,
+    space: SpaceLike | None = None,
+    trainable: Trainable | None = None,
+    metric: str = "loss",
     out: PathLike | None = None,
     seed: int | None = None,
     quiet: bool = False,
     _started: float | None = None,
 ) -> Result:
-    """Train a recipe, given as an object, a file or a run folder. What is not given is the recipe's own."""
+    """Train a recipe, given as an object, a file or a run folder. What is not given is the recipe's own.
+
+    A recipe never runs code. Give your own `task` or `trainable` again, and the `space` that has your techniques.
+    """
     started = _started or time.monotonic()
+    read_space(space)  # which makes its techniques known
     given = recipe if isinstance(recipe, Recipe) else Recipe.load(str(recipe))
     given = given if seed is None else given.replace(seed=read_seed(seed))
+    work = _work(given, task, trainable, metric)
     devices, same_devices = _devices(given, gpus, cpus)
-    allowances = Allowances.read(given.budget if budget is None else budget, None, devices)
-    pinned = read_space(None, set)
-    sources = given.data.sources if data is None else read_sources(data)
-    folder, corpus = check_folder(out), read_corpus(sources, allowances)
-    described = Data(sources=sources, tokenizer=check_tokenizer(given.data.tokenizer), fingerprint=corpus.fingerprint)
-    changes = {
-        "the budget": allowances.given != parse_budget(given.budget),
-        "the devices": not same_devices,
-        "the data": given.data.fingerprint not in ("", corpus.fingerprint),
-        "the settings": bool(pinned.pins or pinned.narrowed),
-    }
-    changed = [name for name, differs in changes.items() if differs]
-    space = _keeping(given, pinned, scale_too=changed == ["the settings"])
-    if changed:
-        first_system(devices, space)
+    allowances, folder = Allowances.read(given.budget if budget is None else budget, None, devices), check_folder(out)
+    pinned = read_space(None, set, given.parameters)
+    sources, named = given.data.sources if data is None else read_sources(data), read_columns(columns)
+    seq_len = given.seq_len if given.seq_len > 1 else None
+    request = Request(sources, named or given.data.columns, given.model.name, given.data.tokenizer, seq_len, devices)
+    assignment = Assignment(work, request, _keeping(given, pinned, scale_too=False), allowances)
     run = Run(allowances, devices, folder, started, quiet)
 
-    def work() -> None:
-        store = prepare_data(run, sources, corpus, described.tokenizer)
-        final = None if changed else _as_it_stands(run, given.replace(data=described), store)
-        with run.workers() as pool:
-            run.wait_for(pool)
-            if final is None:
-                planner = Planner(store, described, devices, space, Formula.through(given), run.timed, given.seed)
-                if given.model.vocab_size == planner.shapes[0].vocab_size and "params" in space.pins:
-                    planner.shapes.insert(0, given.model)  # it may have been edited to a shape off the dial
-                final = _rescaled(run, Sizer(run, pool, planner), planner)
-                run.note(f"Rescaled for a change in {' and '.join(changed)}: {differences(given, final)}.")
-            commit(run, final)
-            train_final(run, pool, final, store, run.ledger.left - run.closing)
+    def carry_out() -> None:
+        with assignment.opened(run) as subject:
+            changes = {
+                "the budget": allowances.given != parse_budget(given.budget),
+                "the devices": not same_devices,
+                "the data": given.data.fingerprint not in ("", subject.fingerprint),
+                "the settings": pinned != Space(),
+            }
+            changed = [name for name, differs in changes.items() if differs]
+            described = given.replace(data=assignment.data(subject))
+            if changed:
+                kept = dimensions_for(run, _keeping(given, pinned, scale_too=changed == ["the settings"]), subject)
+                formula = Formula.through(given, subject.rules)
+                planner = Planner(subject, described.data, devices, kept, formula, run.timed, given.seed)
+                if "params" in kept.pins and not subject.admits(given.model):
+                    planner.sizes.insert(0, given.model)  # it may have been edited to a size off the dial
+                planner.check(allowances.main.amount)
+            else:
+                final = _as_it_stands(run, described, subject)
+            with run.workers(subject) as pool:
+                run.wait_for(pool)
+                if changed:
+                    final = _rescaled(run, Sizer(run, pool, planner), planner)
+                    run.note(f"Rescaled for a change in {' and '.join(changed)}: {differences(given, final)}.")
+                commit(run, final, subject)
+                train_final(run, pool, final, subject, run.ledger.left - run.closing)
 
-    return run.execute(work)
+    return run.execute(carry_out)
+
+
+def _work(recipe: Recipe, task: TaskLike | PathLike | None, trainable: Trainable | None, metric: str) -> Work:
+    kind = kind_of(recipe.task, recipe.model.name)
+    if kind is OWN and task is None:
+        raise InputError(f"This recipe is for your own task, and a recipe never runs code. Add --task {recipe.task}.")
+    work = Work.read(recipe.task if task is None and trainable is None else task, trainable, own_metric(metric, False))
+    if kind_of(work.name, recipe.model.name) is not kind:
+        raise InputError(f"This recipe is for the task {recipe.task}, not {work.name}. Give that one, or none.")
+    return work
 
 
 def _devices(recipe: Recipe, gpus: int | None, cpus: int | None) -> tuple[Devices, bool]:
@@ -92,6 +126,8 @@ def _devices(recipe: Recipe, gpus: int | None, cpus: int | None) -> tuple[Device
         raise InputError(
             f"This recipe needs {layout.dp} GPU(s), and this machine has none. Pass --gpus 0 to rescale it for CPUs."
         )
+    if kind_of(recipe.task, None) is LOOP:
+        return replace(devices, undivided=True), (devices.kind, devices.cpus) == (layout.device, layout.threads)
     have, need = (len(devices.gpus), layout.dp) if on_gpus else (devices.cpus, layout.dp * layout.threads)
     enough = (
         have >= need if (gpus if on_gpus else cpus) is None else need <= have < need + (1 if on_gpus else layout.dp)
@@ -105,29 +141,39 @@ def _devices(recipe: Recipe, gpus: int | None, cpus: int | None) -> tuple[Device
 
 def _keeping(recipe: Recipe, pinned: Space, scale_too: bool) -> Space:
     """What the user does not set stays: the techniques that loss decides and, if asked, size and dials."""
-    by_speed = Space().choices(by_speed=True)
-    kept = {name: value for name, value in recipe.techniques.items() if name not in by_speed}
-    if scale_too:
-        kept |= {"params": recipe.model.params, **{name: getattr(recipe, name) for name in DIALS}}
-        # A batch has to divide anew after these change, and a rate belongs to its optimizer.
-        if not pinned.pins.keys().isdisjoint({"seq_len", "layout.dp", "layout.micro_batch"}):
+    given = dict(selector(name) for name in pinned.settings if name in PARAMETERS) | pinned.settings
+    by_speed = {each.slot or each.name for each in recipe.stack.techniques if each.chosen_by_speed}
+    kept: dict[str, Any] = {name: value for name, value in recipe.techniques.items() if name not in by_speed}
+    for name in [name for name in kept if name in PARAMETERS]:
+        owner, value = selector(name)
+        if given.get(owner, value) != value:
+            del kept[name]
+    is_loop = kind_of(recipe.task, None) is LOOP
+    if (scale_too or is_loop) and recipe.model.params > 1:
+        kept["params"] = recipe.model.params
+    if scale_too and not is_loop:
+        kept |= {name: getattr(recipe, name) for name in DIALS if name != "seq_len" or recipe.seq_len > 1}
+        # A batch has to divide anew after these change, and a rate belongs to its optimizer and what it trains.
+        if not given.keys().isdisjoint({"seq_len", "batch_size", "layout.dp", "layout.micro_batch"}):
             del kept["batch_tokens"]
-        if pinned.pins.get("optimizer", kept["optimizer"]) != kept["optimizer"]:
+        if any(given.get(slot, kept.get(slot)) != kept.get(slot) for slot in ("optimizer", "tuning")):
             del kept["lr"], kept["weight_decay"]
-    return Space(kept | pinned.pins)
+    own = [type(each) for each in recipe.stack.techniques if each.name in OWN_TECHNIQUES]
+    return Space(kept | given, parameters=recipe.parameters | pinned.parameters, techniques=own)
 
 
-def _as_it_stands(run: Run, recipe: Recipe, store: TokenStore) -> Recipe:
-    if recipe.model.vocab_size < store.vocab_size:
+def _as_it_stands(run: Run, recipe: Recipe, subject: Subject) -> Recipe:
+    if reason := subject.admits(recipe.model):
+        raise InputError(reason)
+    most = min(subject.train_tokens - 1, subject.longest_seq_len)
+    if recipe.seq_len > most or subject.seq_len not in (None, recipe.seq_len):
         raise InputError(
-            f"model.vocab_size is {recipe.model.vocab_size}, but the tokenizer has {store.vocab_size} tokens. Raise it."
+            f"seq_len is {recipe.seq_len}, which the model or data cannot give. Use {subject.seq_len or most}."
         )
-    if recipe.seq_len >= store.train_tokens:
-        raise InputError(f"seq_len is {recipe.seq_len}, but the data has {store.train_tokens} tokens. Lower it.")
     if recipe.forecast and not recipe.forecast_holds:
         run.note("The recipe has been edited since its forecast was made, so the forecast is dropped.")
         recipe = recipe.with_forecast(None)
-    if not run.timed and (steps := affordable_steps(recipe, store, run.ledger.left)) < recipe.steps:
+    if not run.timed and (steps := affordable_steps(recipe, subject, run.ledger.left)) < recipe.steps:
         run.note(f"The budget pays for {steps} of the recipe's {recipe.steps} steps; the schedule is fitted to those.")
         return recipe.replace(steps=steps, tokens=steps * recipe.batch_tokens, forecast=None)
     return recipe
@@ -138,9 +184,9 @@ def _rescaled(run: Run, sizer: Sizer, planner: Planner) -> Recipe:
         return run.ledger.left - run.closing
 
     sizer.measure(allowance())
-    shape = planner.final_shape(allowance())
-    sizer.confirm(shape, {}, allowance())
-    return sizer.final_recipe(shape, {}, allowance(), run.allowances.given)
+    size = planner.final_size(allowance())
+    sizer.confirm(size, {}, allowance())
+    return sizer.final_recipe(size, {}, allowance(), run.allowances.given)
 
 
 def differences(old: Recipe, new: Recipe) -> str:

@@ -3,19 +3,19 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from autotune.api.corpus import prepare_data, read_corpus
+from autotune.api.assignment import Assignment, Work, dimensions_for, read_model
 from autotune.api.request import (
     LEAST_SECONDS,
     Allowances,
-    Assignments,
     BudgetLike,
+    Columns,
     PathLike,
     Paths,
     check_folder,
+    read_columns,
     read_seed,
     read_sources,
 )
@@ -24,16 +24,15 @@ from autotune.api.run import Run
 from autotune.api.stages import Sizer, commit, train_final
 from autotune.cluster.embedded import usable_devices
 from autotune.core.budget import Budget
-from autotune.core.devices import Devices
-from autotune.core.errors import InputError, unknown
-from autotune.cost.speed import nominal_flops_per_second
-from autotune.data.sources import Corpus
-from autotune.data.vocabulary import BYTES, check_tokenizer
-from autotune.recipe.model import Data
+from autotune.core.errors import InputError
 from autotune.search.planner import Planner
-from autotune.search.system import first_system
-from autotune.space.formula import Formula, choose_tokenizer
-from autotune.space.space import read_space
+from autotune.space.formula import Formula
+from autotune.space.reading import Assignments, SpaceLike, read_space
+from autotune.space.space import Space
+from autotune.tasks.base import Request
+from autotune.tasks.metric import own_metric
+from autotune.tasks.own_loop import Trainable
+from autotune.tasks.user_task import TaskLike
 
 if TYPE_CHECKING:
     from autotune.cluster.pool import Pool
@@ -42,8 +41,8 @@ if TYPE_CHECKING:
 _MOST_SEARCH_SHARE = 1 / 8
 # A very short run may give more, or starting the trials would take all of it.
 _SHORT_SEARCH_SECONDS, _SHORT_SEARCH_SHARE = 12.0, 0.2
-_SLOW_TOKENIZER_BYTES_PER_CORE_SECOND = 1.5e6
-_MOST_TOKENIZING_SHARE = 0.15
+# When the data cannot use the budget, the search may take what is spare.
+_FINAL_RUN_MARGIN, _LEAST_SPARE_SECONDS = 1.3, 60.0
 
 
 def tune(
@@ -55,10 +54,16 @@ def tune(
     search_budget: BudgetLike | None = None,
     no_train: bool = False,
     no_search: bool = False,
-    task: str = "lm",
+    task: TaskLike | PathLike | None = None,
+    model: PathLike | None = None,
     tokenizer: PathLike | None = None,
-    space: PathLike | None = None,
+    columns: Columns = (),
+    max_params: int | float | str | None = None,
+    space: SpaceLike | None = None,
     set: Assignments = (),
+    trainable: Trainable | None = None,
+    metric: str = "loss",
+    higher_is_better: bool = False,
     out: PathLike | None = None,
     seed: int = 0,
     quiet: bool = False,
@@ -66,40 +71,33 @@ def tune(
 ) -> Result:
     """Find and train the best model that the budget buys. The keywords are the command's options.
 
+    `trainable` is your own training loop, in place of a task; `metric` and `higher_is_better` describe its score.
     A time budget counts from this call. Raises InputError for bad input and RunError if the run fails.
     """
     started = _started or time.monotonic()
-    if task != "lm":
-        raise unknown("task", task, ["lm"])
     if no_search and search_budget is not None:
         raise InputError("--no-search leaves nothing to spend --search-budget on. Drop one of the two.")
-    devices, seed, sources = usable_devices(gpus, cpus), read_seed(seed), read_sources(data)
-    allowances = Allowances.read(budget, search_budget, devices)
-    settings = read_space(None if space is None else Path(space).expanduser(), set)
-    first_system(devices, settings)
-    folder, corpus = check_folder(out), read_corpus(sources, allowances)
-    name = (
-        _default_tokenizer(allowances.main, devices, corpus) if tokenizer is None else check_tokenizer(str(tokenizer))
-    )
+    if trainable is None and (metric != "loss" or higher_is_better):
+        raise InputError("metric and higher_is_better describe a trainable. Drop them: a task states its own.")
+    devices, seed = replace(usable_devices(gpus, cpus), undivided=trainable is not None), read_seed(seed)
+    allowances, folder = Allowances.read(budget, search_budget, devices), check_folder(out)
+    work = Work.read(task, trainable, own_metric(metric, higher_is_better))
+    wanted = work.space | read_space(space, set, work.space.parameters)
+    wanted |= Space() if max_params is None else Space(max_params=max_params)
+    named_tokenizer = None if tokenizer is None else str(tokenizer)
+    request = Request(read_sources(data), read_columns(columns), read_model(model), named_tokenizer, None, devices)
+    assignment = Assignment(work, request, wanted, allowances)
     run = Run(allowances, devices, folder, started, quiet)
 
-    def work() -> None:
-        store = prepare_data(run, sources, corpus, name)
-        described = Data(sources=sources, tokenizer=name, fingerprint=corpus.fingerprint)
-        planner = Planner(store, described, devices, settings, Formula(), run.timed, seed)
-        planner.final_shape(allowances.main.amount)  # refuses a budget that is too small for this data
-        with run.workers() as pool:
-            _Tuning(run, pool, planner, searches=not no_search, trains=not no_train).carry_out()
+    def carry_out() -> None:
+        with assignment.opened(run) as subject:
+            dimensions, formula = dimensions_for(run, wanted, subject), Formula(rules=subject.rules)
+            planner = Planner(subject, assignment.data(subject), devices, dimensions, formula, run.timed, seed)
+            planner.check(allowances.main.amount)
+            with run.workers(subject) as pool:
+                _Tuning(run, pool, planner, searches=not no_search, trains=not no_train).carry_out()
 
-    return run.execute(work)
-
-
-def _default_tokenizer(budget: Budget, devices: Devices, corpus: Corpus) -> str:
-    if not budget.is_time:
-        return choose_tokenizer(budget.amount, corpus.size)
-    if corpus.size / (devices.cpus * _SLOW_TOKENIZER_BYTES_PER_CORE_SECOND) > _MOST_TOKENIZING_SHARE * budget.amount:
-        return BYTES
-    return choose_tokenizer(budget.amount * nominal_flops_per_second(devices), corpus.size)
+    return run.execute(carry_out)
 
 
 @dataclass
@@ -122,17 +120,16 @@ class _Tuning:
         choice = None
         if self.searches:
             choice = search(run, self.pool, planner, self.search_allowance(), self.final_allowance_after())
-        shape, settings = (
-            (choice.shape, choice.settings) if choice else (planner.final_shape(self.final_allowance()), {})
-        )
-        sizer.confirm(shape, settings, self.final_allowance())
+        size, settings = (choice.size, choice.settings) if choice else (planner.final_size(self.final_allowance()), {})
+        sizer.confirm(size, settings, self.final_allowance())
         allowance = self.final_allowance()
-        recipe = sizer.final_recipe(shape, settings, allowance, self.recipe_budget(allowance))
+        recipe = sizer.final_recipe(size, settings, allowance, self.recipe_budget(allowance))
         if choice:
             recipe = recipe.with_forecast(choice.forecast_for(recipe))
-        commit(run, recipe)
+        commit(run, recipe, planner.subject)
         if self.trains:
-            train_final(run, self.pool, recipe, planner.store, allowance)
+            start = choice.start_for(recipe) if choice else None
+            train_final(run, self.pool, recipe, planner.subject, allowance, start)
 
     @property
     def shares_budget(self) -> bool:
@@ -149,13 +146,16 @@ class _Tuning:
         return lambda searched: now - searched if self.shares_budget else now
 
     def search_allowance(self) -> float:
-        run = self.run
+        run, useful = self.run, self.planner.useful_cost()
+        spare = self.planner.subject.rules.spare_search * useful
+        spare = max(spare, _LEAST_SPARE_SECONDS) if spare and run.timed else spare
         if run.allowances.search is None:
-            usable = min(run.ledger.left - run.closing, self.planner.useful_cost())
+            left = run.ledger.left - run.closing
+            usable = min(left, useful)
             short = min(_SHORT_SEARCH_SECONDS, _SHORT_SEARCH_SHARE * usable) if run.timed else 0.0
-            return max(_MOST_SEARCH_SHARE * usable, short)
+            return max(_MOST_SEARCH_SHARE * usable, short, min(0.95 * left - _FINAL_RUN_MARGIN * useful, spare))
         # A search budget also pays for all that came before it, and for confirming its choice.
-        return min(0.975 * run.allowances.search - run.ledger.spent, 2 * self.planner.useful_cost())
+        return min(0.975 * run.allowances.search - run.ledger.spent, max(2 * useful, spare))
 
     def recipe_budget(self, allowance: float) -> Budget:
         """What `autotune train` needs to give the recipe the training it gets here."""

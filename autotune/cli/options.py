@@ -11,7 +11,12 @@ from autotune.core.errors import InputError, unknown
 DEFAULTS_FILE = Path("autotune.yaml")
 
 Budget = Annotated[str | None, Parameter(help="Time (24h, 1h30m), FLOPs (1e21flops) or GPU-hours (500gpu-h).")]
-Data = Annotated[list[str] | None, Parameter(help="A text file or folder. Repeats.")]
+Data = Annotated[
+    list[str] | None, Parameter(help="A file, folder, glob or hub name, with :WEIGHT if you like. Repeats.")
+]
+Columns = Annotated[list[str] | None, Parameter(help="Which column holds what, as ROLE=NAME. Repeats.")]
+OwnTask = Annotated[str | None, Parameter(help="Your own task again, as file.py:name. A saved run never runs code.")]
+OwnSpace = Annotated[str | None, Parameter(help="The Python space that defines your own techniques.")]
 Gpus = Annotated[int | None, Parameter(help="How many GPUs to use. Default: all there are.")]
 Cpus = Annotated[int | None, Parameter(help="How many CPU cores to use. Default: all there are.")]
 Set = Annotated[list[str] | None, Parameter(help="Pin one setting, as NAME=VALUE. Repeats.")]
@@ -20,10 +25,11 @@ Seed = Annotated[int | None, Parameter(help="The random seed.")]
 Quiet = Annotated[bool | None, Parameter(help="Show no progress.")]
 
 _KINDS: dict[str, Any] = {
-    **dict.fromkeys(("budget", "search_budget", "task", "tokenizer", "space", "out"), str),
+    **dict.fromkeys(("budget", "search_budget", "task", "model", "tokenizer", "max_params", "space", "out"), str),
     **dict.fromkeys(("gpus", "cpus", "seed"), int),
     **dict.fromkeys(("no_train", "no_search", "quiet", "json"), bool),
     "data": str | list[str],
+    "columns": dict[str, str] | list[str] | str,
     "set": dict[str, Any] | list[str] | str,
 }
 
@@ -59,7 +65,7 @@ def with_defaults(given: dict[str, Any], except_for: Collection[str] = ()) -> di
         defaults.pop("search_budget", None)
     options = defaults | {name: value for name, value in given.items() if value is not None and value is not False}
     if given.get("set") and defaults.get("set"):
-        from autotune.space.space import read_assignments
+        from autotune.space.reading import read_assignments
 
         options["set"] = read_assignments(defaults["set"]) | read_assignments(given["set"])
     return options

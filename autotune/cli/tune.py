@@ -21,11 +21,18 @@ def command(
     ] = None,
     no_train: Annotated[bool | None, Parameter(help="Stop at the recipe.")] = None,
     no_search: Annotated[bool | None, Parameter(help="Train the formula recipe, with no trials.")] = None,
-    task: Annotated[str | None, Parameter(help="What to train: lm, a causal language model.")] = None,
+    task: Annotated[
+        str | None, Parameter(help="lm (default), mlm, finetune, classify, image, or your own file.py:name.")
+    ] = None,
+    model: Annotated[
+        str | None, Parameter(help="A hub name, folder or config.json; for image, convnet or vit.")
+    ] = None,
+    columns: options.Columns = None,
+    max_params: Annotated[str | None, Parameter(help="A cap on the model's size, such as 1B.")] = None,
     tokenizer: Annotated[
         str | None, Parameter(help="bytes, bpe-SIZE, a tokenizer.json or a hub name. Default: by budget.")
     ] = None,
-    space: Annotated[str | None, Parameter(help="A YAML file that pins settings or narrows choices.")] = None,
+    space: Annotated[str | None, Parameter(help="A search space, in YAML or Python.")] = None,
     set: options.Set = None,
     out: options.Out = None,
     seed: options.Seed = None,

@@ -12,10 +12,12 @@ from typing import Any, cast
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
+from autotune.cluster.parcel import pack
 from autotune.cluster.worker import Worker
 from autotune.core.devices import Devices
 from autotune.core.errors import RunError
 from autotune.recipe.job import Job, Outcome
+from autotune.tasks.base import Subject
 
 _LONGEST_START = 600.0
 
@@ -65,11 +67,13 @@ def _first_failure(calls: list[Any], deadline: Deadline | None) -> Outcome | Non
 class Pool:
     """Workers are known by their slot, from 0 to one less than `size`."""
 
-    def __init__(self, devices: Devices, logs: Path, scratch: Path) -> None:
+    def __init__(self, devices: Devices, logs: Path, scratch: Path, subject: Subject) -> None:
         self.size, self.scratch = devices.workers, scratch
         # The data cache, meeting files and clock are this machine's, so all work stays on it.
         self.here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
         self._devices, self._logs = devices, logs
+        self._parcel = scratch / "subject.pickle"
+        pack(subject, self._parcel)
         self._workers: dict[int, tuple[str, Any]] = {}
         self._warming = [self._start(slot) for slot in range(self.size)]
 
@@ -77,8 +81,8 @@ class Pool:
         devices, name = self._devices, f"autotune-{uuid.uuid4().hex}"
         cpus = devices.threads_per_worker if devices.cpus >= self.size else 0
         actor: Any = ray.remote(Worker)
-        placed = actor.options(name=name, num_cpus=cpus, num_gpus=1 if devices.gpus else 0, resources=self.here)
-        worker = placed.remote(devices, self._logs / f"worker-{slot}.log")
+        placed = actor.options(name=name, num_cpus=cpus, num_gpus=len(devices.gpus) // self.size, resources=self.here)
+        worker = placed.remote(devices, self._logs / f"worker-{slot}.log", self._parcel)
         self._workers[slot] = name, worker
         return worker.warm_up.remote()
 
@@ -118,10 +122,10 @@ class Pool:
 
 
 @contextmanager
-def open_pool(devices: Devices, logs: Path) -> Iterator[Pool]:
+def open_pool(devices: Devices, logs: Path, subject: Subject) -> Iterator[Pool]:
     """Needs a Ray session. The workers warm up while the caller goes on."""
     with TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True) as scratch:
-        pool = Pool(devices, logs, Path(scratch))
+        pool = Pool(devices, logs, Path(scratch), subject)
         try:
             yield pool
         finally:

@@ -10,48 +10,57 @@ from pathlib import Path
 
 import ray
 
+from autotune.cluster.parcel import unpack
 from autotune.core.devices import Devices
 from autotune.core.errors import AutotuneError
 from autotune.recipe.job import Job, Outcome
+from autotune.tasks.own_loop import LoopSubject
+from autotune.trainer.own_loop import run_own_loop
 
 
 class Worker:
-    def __init__(self, devices: Devices, log: Path) -> None:
-        self._kind = devices.kind
+    def __init__(self, devices: Devices, log: Path, parcel: Path) -> None:
+        self._kind, self._parcel = devices.kind, parcel
         with log.open("ab") as file:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
         os.environ.update(device_environment(devices, [str(each) for each in ray.get_gpu_ids()]))
 
     def warm_up(self) -> dict[str, str]:
-        """Load the libraries. Gives back what this worker was told about its device."""
-        from autotune.trainer.run import warm_up
+        """Load the subject and the libraries. Gives back what this worker was told about its device."""
+        self._subject = unpack(self._parcel)
+        self._subject.load_libraries()
+        if not isinstance(self._subject, LoopSubject):
+            from autotune.trainer.run import warm_up
 
-        warm_up(self._kind)
+            warm_up(self._kind)
         return {name: os.environ.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK")}
 
     def run(self, job: Job, rank: int, meeting_file: Path, deadline: float | None) -> Outcome:
-        import torch
-
-        from autotune.trainer.group import process_group
-        from autotune.trainer.run import run_job
-
         # An engine is full of reference cycles, so the last job's tensors would still fill the device.
         gc.collect()
-        torch.cuda.empty_cache()
-        layout = job.recipe.layout
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
         started = time.monotonic()
         if deadline is not None:
             job = replace(job, seconds=deadline - started)
         try:
-            with process_group(layout.device, rank, layout.dp, meeting_file):
-                return run_job(job, started)
+            return self._run(job, rank, meeting_file, started)
         except Exception as error:
             traceback.print_exc()
-            cause = str(error) if isinstance(error, AutotuneError) else traceback.format_exc(limit=-4).strip()
+            cause = str(error) if isinstance(error, AutotuneError) else traceback.format_exc(limit=-8).strip()
             return Outcome(
                 "out_of_memory" if is_out_of_memory(error) else "crashed", cause, seconds=time.monotonic() - started
             )
+
+    def _run(self, job: Job, rank: int, meeting_file: Path, started: float) -> Outcome:
+        if isinstance(self._subject, LoopSubject):
+            return run_own_loop(job, self._subject, started)
+        from autotune.trainer.group import process_group
+        from autotune.trainer.run import run_job
+
+        with process_group(job.recipe.layout.device, rank, job.recipe.layout.dp, meeting_file):
+            return run_job(job, self._subject, started)
 
 
 def is_out_of_memory(error: Exception) -> bool:

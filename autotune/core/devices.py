@@ -28,6 +28,8 @@ class Devices:
     cpus: int
     gpus: tuple[Gpu, ...] = ()
     cpu_has_bf16: bool = False
+    undivided: bool = False
+    """One worker has them all."""
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:
@@ -35,6 +37,8 @@ class Devices:
 
     @property
     def workers(self) -> int:
+        if self.undivided:
+            return 1
         # Of the counts that leave the fewest cores over, the largest.
         counts = range(min(self.cpus, _MOST_CPU_WORKERS), min(self.cpus, 3) - 1, -1)
         return len(self.gpus) or min(counts, key=lambda count: self.cpus % count)

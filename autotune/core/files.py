@@ -45,7 +45,7 @@ def explain(error: ValidationError, known: list[str]) -> str:
     """The most telling of pydantic's complaints as one sentence. `known` lists the valid dotted keys."""
     # A misspelt key is also reported as a missing one; the misspelling is the cause.
     first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    key = ".".join(str(part) for part in first["loc"])
+    key = ".".join(str(part) for part in first["loc"] if not str(part).startswith("<"))  # a union's tag
     if first["type"] == "extra_forbidden":
         return str(unknown("key", key, known))
     if first["type"] == "missing":

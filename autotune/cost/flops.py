@@ -1,59 +1,61 @@
-"""Matrix operations, counted exactly."""
+"""Matrix operations."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from autotune.core.errors import InputError
 from autotune.core.layout import Layout
-from autotune.data.tokens import TokenStore
-from autotune.nn.architecture import Architecture
-from autotune.recipe.job import FINAL_SCORINGS, Job, Scoring
+from autotune.nn.footprint import Footprint
+from autotune.recipe.job import Job, final_job
 from autotune.recipe.model import Recipe
+from autotune.tasks.base import Scoring, Subject
 from autotune.techniques.stack import Stack
 
 
 class Workload(NamedTuple):
     """The part of a recipe that decides what a step costs."""
 
-    architecture: Architecture
+    footprint: Footprint
     stack: Stack
     layout: Layout
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Workload":
-        return cls(recipe.architecture, recipe.stack, recipe.layout)
+    def of(cls, recipe: Recipe, subject: Subject) -> "Workload":
+        return cls(subject.footprint(recipe.blueprint), recipe.stack, recipe.layout)
 
     @property
     def batch_tokens(self) -> int:
-        return self.layout.sequences * self.architecture.seq_len
+        return self.layout.sequences * self.footprint.seq_len
 
     @property
     def optimizer_flops(self) -> float:
-        return self.stack.step_flops(self.architecture, self.layout)
+        return self.stack.step_flops(self.footprint, self.layout)
 
     @property
     def step_flops(self) -> float:
         """Forward, backward and optimizer, over all ranks."""
-        return 3.0 * self.architecture.forward_flops * self.batch_tokens + self.optimizer_flops
+        return float(self.footprint.training_flops * self.batch_tokens + self.optimizer_flops)
 
 
-def scored_tokens(seq_len: int, store: TokenStore, scorings: dict[str, Scoring]) -> int:
-    return sum(each.text(store).padded_tokens(seq_len) for each in scorings.values())
+def scored_tokens(subject: Subject, seq_len: int, *scorings: Mapping[str, Scoring]) -> int:
+    return sum(subject.scored_tokens(scoring, seq_len) for each in scorings for scoring in each.values())
 
 
-def scoring_flops(job: Job, store: TokenStore) -> float:
-    return float(job.recipe.architecture.forward_flops * scored_tokens(job.recipe.seq_len, store, job.scorings))
+def scoring_flops(job: Job, subject: Subject) -> float:
+    tokens = scored_tokens(subject, job.recipe.seq_len, job.scorings, job.scorings_before)
+    return float(subject.footprint(job.recipe.blueprint).forward_flops * tokens)
 
 
-def job_flops(job: Job, store: TokenStore) -> float:
+def job_flops(job: Job, subject: Subject) -> float:
     """The most a job can use."""
-    return job.recipe.steps * Workload.of(job.recipe).step_flops + scoring_flops(job, store)
+    return job.recipe.steps * Workload.of(job.recipe, subject).step_flops + scoring_flops(job, subject)
 
 
-def affordable_steps(recipe: Recipe, store: TokenStore, flops: float) -> int:
+def affordable_steps(recipe: Recipe, subject: Subject, flops: float) -> int:
     """The steps of a final run that leave enough for its scoring."""
-    scoring = scoring_flops(Job(recipe, store.folder, scorings=FINAL_SCORINGS), store)
-    step = Workload.of(recipe).step_flops
+    scoring = scoring_flops(final_job(recipe, subject), subject)
+    step = Workload.of(recipe, subject).step_flops
     if flops < scoring + step:
         raise InputError(
             f"A budget of {flops:.3g} FLOPs is too small to start: one step and the scoring take "

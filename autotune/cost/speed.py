@@ -6,9 +6,6 @@ from numpy.typing import NDArray
 from autotune.core.devices import Devices
 from autotune.cost.flops import Workload
 
-SCORING_SHARE = 0.5
-"""The time to allow for scoring a token, against training on it: a third, and a margin for a busy machine."""
-
 # Seconds per unit of each term of `_terms`, before anything is measured.
 _PRIOR_RATES = {
     "cpu": (1.5e-3, 1 / 120e9, 1 / 40e9, 1.0e-8, 3e-9, 1 / 100e9, 6e-9, 1.5e-3, 8e-9),
@@ -28,17 +25,17 @@ def nominal_flops_per_second(devices: Devices) -> float:
 
 
 def _terms(workload: Workload) -> NDArray[np.float64]:
-    architecture, stack, layout = workload
+    footprint, stack, layout = workload
     threads = layout.threads**_THREAD_SCALING if layout.device == "cpu" else 1.0
     tokens = workload.batch_tokens / layout.dp / threads
-    weights = architecture.weights
+    weights = footprint.trained_weights
     return np.array(
         [
-            (architecture.layers + 1) * layout.grad_accum,  # launching kernels
-            6 * architecture.matrix_params * tokens,
-            3 * architecture.attention_flops * tokens,
-            architecture.layers * architecture.width * tokens * (_PLAIN_BLOCK_PASSES + stack.passes) / 2,
-            architecture.vocab_size * tokens,
+            (footprint.layers + 1) * layout.grad_accum,  # launching kernels
+            (footprint.training_flops - footprint.attention_flops) * tokens,
+            footprint.attention_flops * tokens,
+            footprint.activations * tokens * (_PLAIN_BLOCK_PASSES + stack.passes) / 2,
+            footprint.logits * tokens,
             workload.optimizer_flops / layout.dp / threads,
             weights / threads,  # the optimizer's elementwise work
             layout.dp > 1,  # the collectives' latency
@@ -54,6 +51,8 @@ class SpeedModel:
         self._seen: list[tuple[NDArray[np.float64], float, float]] = []
 
     def step_seconds(self, workload: Workload) -> float:
+        if workload.footprint.seconds is not None:
+            return workload.footprint.seconds * workload.batch_tokens
         return float(_terms(workload) @ self._rates)
 
     def observe(self, workload: Workload, step_seconds: float, steps: int = 1, anchor: bool = False) -> None:

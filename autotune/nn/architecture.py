@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from autotune.nn.footprint import Footprint
+
+_ACTIVATION_BYTES = 80  # for each token, layer and channel
+_SCORE_BYTES = 12  # for each attention score, when they are stored
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -42,8 +47,11 @@ class Architecture:
 
     @property
     def weights(self) -> int:
-        """All but the few in norms, biases and learned positions."""
-        return self.matrix_params + (0 if self.tied else self.vocab_size * self.width)
+        tables = (0 if self.tied else self.vocab_size) + (self.seq_len if self.positions == "learned" else 0)
+        norm = self.width * (2 if self.bias and self.norm == "layernorm" else 1)
+        biases = sum(rows for rows, _ in self.block_matrices) if self.bias else 0
+        vectors = 2 * norm + biases + (2 * self.width // self.heads if self.qk_norm else 0)
+        return self.matrix_params + tables * self.width + self.layers * vectors + norm
 
     @property
     def attention_flops(self) -> int:
@@ -55,10 +63,21 @@ class Architecture:
         """Per token. The backward pass costs twice this."""
         return 2 * self.matrix_params + self.attention_flops
 
-
-NEWTON_SCHULZ_STEPS = 5
-
-
-def orthogonalise_flops(rows: int, columns: int) -> int:
-    short, long = sorted((rows, columns))
-    return NEWTON_SCHULZ_STEPS * (4 * short * short * long + 2 * short**3)
+    @property
+    def footprint(self) -> Footprint:
+        kept = _ACTIVATION_BYTES * self.width + (
+            0 if self.fused_attention else _SCORE_BYTES * self.heads * self.seq_len
+        )
+        return Footprint(
+            seq_len=self.seq_len,
+            weights=self.weights,
+            trained_weights=self.weights,
+            forward_flops=self.forward_flops,
+            training_flops=3 * self.forward_flops,
+            layers=self.layers,
+            activations=self.layers * self.width,
+            activation_bytes=self.layers * kept,
+            attention_flops=3 * self.attention_flops,
+            logits=self.vocab_size,
+            matrices=tuple(self.block_matrices) * self.layers,
+        )

@@ -141,19 +141,6 @@ class Decoder(nn.Module):
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
 
-    def parameter_roles(self) -> dict[str, list[nn.Parameter]]:
-        """Parameters grouped as optimizers treat them: matrix, embedding, head and vector."""
-        roles: dict[str, list[nn.Parameter]] = {}
-        for name, parameter in self.named_parameters():
-            if parameter.ndim < 2:
-                role = "vector"
-            elif parameter is self.head.weight:
-                role = "head"
-            else:
-                role = "matrix" if name.startswith("blocks.") else "embedding"
-            roles.setdefault(role, []).append(parameter)
-        return roles
-
     def forward(self, tokens: Tensor, targets: Tensor | None = None, reduction: str = "mean") -> Tensor:
         """Logits; or, given targets, the cross-entropy in nats."""
         length, architecture = tokens.size(1), self.architecture

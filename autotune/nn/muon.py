@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from autotune.nn.architecture import NEWTON_SCHULZ_STEPS
+from autotune.nn.footprint import NEWTON_SCHULZ_STEPS
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 
@@ -69,7 +69,8 @@ class Muon(torch.optim.AdamW):
                 state["momentum_buffer"] = torch.zeros_like(parameter)
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             directions.append(nesterov(gradient, state["momentum_buffer"], beta))
-        return orthogonalise(torch.stack(directions), self.dtype)
+        stacked = torch.stack(directions)
+        return orthogonalise(stacked.flatten(2), self.dtype).reshape(stacked.shape)
 
     def _exchange(self, updates: list[Tensor], shares: list[list[list[Tensor]]]) -> list[list[Tensor]]:
         """Every rank's updates, in one collective."""

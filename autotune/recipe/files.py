@@ -8,8 +8,10 @@ from pydantic import BaseModel, ValidationError
 from autotune.core.errors import InputError
 from autotune.core.files import explain, read_yaml_mapping, write_atomically
 from autotune.core.layout import Layout
-from autotune.recipe.model import FORMAT, Data, Forecast, Recipe
+from autotune.recipe.model import FORMAT, TRAINERS_OWN, Data, Forecast, Recipe
+from autotune.tasks.catalogue import OWN_LOOP
 from autotune.tasks.shapes import Shape
+from autotune.tasks.sizes import Size
 
 _HEADER = "# An autotune recipe. Run it with: autotune train recipe.yaml\n"
 _COMMENTS = {
@@ -17,20 +19,32 @@ _COMMENTS = {
     "steps": "Exact under a FLOP budget; under a time budget, only an upper limit.",
     "tokens": "How many the run was planned to see.",
     "layout": "Changes speed and memory only. dp x micro_batch x grad_accum x seq_len = batch_tokens.",
-    "forecast": "Validation bits per byte, with a 90% interval, predicted before training.",
+    "forecast": "The validation score, with a 90% interval, predicted before training.",
 }
-_PARTS: dict[str, type[BaseModel]] = {"data": Data, "model": Shape, "layout": Layout, "forecast": Forecast}
+_FOR_EXAMPLES = {"seq_len": "This task counts whole examples: batch_tokens and tokens are numbers of examples."}
+_PARTS: list[tuple[str, type[BaseModel]]] = [
+    ("data", Data),
+    ("model", Shape),
+    ("model", Size),
+    ("layout", Layout),
+    ("forecast", Forecast),
+]
 _KEYS = [
     *Recipe.model_fields,
-    *(f"{name}.{key}" for name, part in _PARTS.items() for key in part.model_fields),
+    *(f"{name}.{key}" for name, part in _PARTS for key in part.model_fields),
 ]
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
-    text = _HEADER
-    for key, value in recipe.model_dump(mode="json", exclude_none=True).items():
-        if key in _COMMENTS:
-            text += f"# {_COMMENTS[key]}\n"
+    text, comments = _HEADER, _COMMENTS | (_FOR_EXAMPLES if recipe.seq_len == 1 else {})
+    unused = set(TRAINERS_OWN) if recipe.task == OWN_LOOP else None
+    for key, value in recipe.model_dump(mode="json", exclude_none=True, exclude=unused).items():
+        if key in ("data", "model"):
+            value = {name: each for name, each in value.items() if each != {}}
+        if key == "parameters" and not value:
+            continue
+        if key in comments:
+            text += f"# {comments[key]}\n"
         text += yaml.safe_dump({key: value}, sort_keys=False, allow_unicode=True, width=1000)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, text)

@@ -4,39 +4,43 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from autotune.data.tokens import HeldOut, TokenStore
 from autotune.recipe.model import Recipe
+from autotune.tasks.base import Scoring, Subject
 
 Status = Literal["finished", "diverged", "out_of_memory", "out_of_time", "crashed"]
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """A held-out split to score after training, or an even sample of it."""
-
-    split: str
-    most_tokens: int | None = None
-    span: int = 1
-    """The length of the sample's pieces: a multiple of every sequence length that will score it."""
-
-    def text(self, store: TokenStore) -> HeldOut:
-        whole = store.held_out[self.split]
-        return whole if self.most_tokens is None else whole.sample(self.most_tokens, self.span)
-
 
 FINAL_SCORINGS = {"validation": Scoring("validation"), "test": Scoring("test")}
 
 
 @dataclass(frozen=True)
+class Start:
+    """Where an earlier job of the same model left off."""
+
+    weights: Path
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    tokens: Path
-    """The prepared data."""
     seconds: float | None = None
     """Time for all of it, from building the model to saving it."""
     scorings: dict[str, Scoring] = field(default_factory=dict)
     save_to: Path | None = None
     curve_to: Path | None = None
+    scorings_before: dict[str, Scoring] = field(default_factory=dict)
+    """Of the model as it came."""
+    keep_at: Path | None = None
+    """A file for the trained weights, which a later job can start from."""
+    start: Start | None = None
+
+
+def scorings_before(subject: Subject) -> dict[str, Scoring]:
+    return {"untouched": Scoring("validation")} if "pretrained" in subject.traits else {}
+
+
+def final_job(recipe: Recipe, subject: Subject) -> Job:
+    return Job(recipe, scorings=FINAL_SCORINGS, scorings_before=scorings_before(subject))
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,40 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from autotune.core.budget import parse_budget
+from autotune.core.errors import unknown
 from autotune.core.layout import Layout
 from autotune.core.units import parse_count
 from autotune.nn.architecture import Architecture
+from autotune.tasks.base import ENDLESS, Blueprint
+from autotune.tasks.catalogue import OWN_LOOP, kind_of
 from autotune.tasks.shapes import Shape
-from autotune.techniques.catalogue import SLOTS
-from autotune.techniques.stack import Stack, Value, read_setting
+from autotune.tasks.sizes import Size
+from autotune.techniques.catalogue import SETTING_NAMES, SLOTS, lacking
+from autotune.techniques.stack import Stack, Value, formula_settings, read_setting
 
 FORMAT = 1
 
 Count = Annotated[int, BeforeValidator(lambda given: parse_count(given) if isinstance(given, str) else given)]
+
+TRAINERS_OWN = {"seq_len": 1, "batch_tokens": 1, "lr": 1.0, "weight_decay": 0.0, "steps": ENDLESS, "techniques": {}}
+"""Fields that mean nothing to a user's own loop, with what stands in for them."""
+
+
+def _kind_of_size(given: Any) -> str:
+    is_size = isinstance(given, Size) or (isinstance(given, dict) and not given.keys().isdisjoint(Size.model_fields))
+    return "<size>" if is_size else "<shape>"
 
 
 class _Part(BaseModel):
@@ -27,8 +48,9 @@ class _Part(BaseModel):
 
 class Data(_Part):
     sources: tuple[str, ...] = ()
-    """None means the demo corpus."""
-    tokenizer: str
+    """For pretraining, none means the demo corpus."""
+    columns: dict[str, str] = {}
+    tokenizer: str | None = None
     fingerprint: str = ""
 
 
@@ -44,12 +66,12 @@ class Forecast(_Part):
 
 class Recipe(_Part):
     format: Literal[1] = 1
-    task: Literal["lm"] = "lm"
+    task: str = "lm"
     budget: str
     data: Data
-    model: Shape
-    seq_len: Count = Field(ge=2)
-    batch_tokens: Count = Field(ge=2)
+    model: Annotated[Annotated[Shape, Tag("<shape>")] | Annotated[Size, Tag("<size>")], Discriminator(_kind_of_size)]
+    seq_len: Count = Field(ge=1)
+    batch_tokens: Count = Field(ge=1)
     lr: float = Field(gt=0)
     weight_decay: float = Field(ge=0)
     steps: Count = Field(ge=1)
@@ -58,8 +80,15 @@ class Recipe(_Part):
     """How many the run was planned to see."""
     seed: int = Field(0, ge=0, lt=2**63)
     techniques: dict[str, Value]
+    parameters: dict[str, Value] = {}
+    """The user's own."""
     layout: Layout
     forecast: Forecast | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, given: Any) -> Any:
+        return TRAINERS_OWN | given if isinstance(given, dict) and given.get("task") == OWN_LOOP else given
 
     @field_validator("budget")
     @classmethod
@@ -72,14 +101,21 @@ class Recipe(_Part):
     def _resolve(cls, given: object) -> dict[str, Value]:
         if not isinstance(given, dict):
             raise ValueError("techniques should hold `name: value` lines.")
-        settings = {str(name): read_setting(str(name), value) for name, value in given.items()}
-        for slot, entries in SLOTS.items():
-            if slot not in settings:
-                raise ValueError(f"techniques.{slot} is missing. Add `{slot}: {entries[0].name}`.")
-        return Stack.of(settings).settings()
+        if strange := next((name for name in given if name not in SETTING_NAMES), None):
+            raise ValueError(f"{unknown('setting', strange, SETTING_NAMES)} If it is your own, give its --space.")
+        return Stack.of({str(name): read_setting(str(name), value) for name, value in given.items()}).settings()
 
     @model_validator(mode="after")
     def _hangs_together(self) -> "Recipe":
+        traits = kind_of(self.task, self.model.name).traits
+        for slot, entry in formula_settings(traits).items():
+            if slot in SLOTS and slot not in self.techniques:
+                raise ValueError(f"techniques.{slot} is missing. Add `{slot}: {entry}`.")
+        for each in self.stack.techniques:
+            if not each.always and (reason := lacking(type(each), traits)):
+                raise ValueError(f"{each.name} cannot be used with this task: {reason}. Remove it.")
+        if "decoder" in traits and (self.data.tokenizer is None or self.seq_len < 2):
+            raise ValueError("The lm task needs data.tokenizer, and a seq_len of at least 2. Add or raise them.")
         laid_out = self.layout.sequences * self.seq_len
         if laid_out != self.batch_tokens:
             raise ValueError(
@@ -94,9 +130,18 @@ class Recipe(_Part):
     def stack(self) -> Stack:
         return Stack.of(self.techniques)
 
-    @cached_property
+    @property
+    def blueprint(self) -> Blueprint:
+        return Blueprint(self.model, self.seq_len, self.stack, tuple(self.parameters.items()))
+
+    @property
     def architecture(self) -> Architecture:
+        """For the built-in decoder only."""
         return self.stack.shape(Architecture(**self.model.model_dump(), seq_len=self.seq_len))
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """Without the stack, whose classes may be a user's that the receiver has not loaded."""
+        return super().__getstate__() | {"__dict__": {name: getattr(self, name) for name in Recipe.model_fields}}
 
     def replace(self, **changes: Any) -> "Recipe":
         """A checked copy with some fields changed."""
@@ -112,6 +157,7 @@ class Recipe(_Part):
     def _digest(self) -> str:
         numbers = [self.seq_len, self.batch_tokens, self.lr, self.weight_decay, self.steps, self.model.params]
         active = sorted((name, value) for name, value in self.techniques.items() if value is not False)
+        active += sorted(self.parameters.items())
         return "r" + hashlib.sha256(json.dumps([self.budget, numbers, active]).encode()).hexdigest()[:8]
 
     def deepspeed_config(self) -> dict[str, Any]:

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from autotune.core.errors import RunError
 from autotune.core.ledger import Ledger
 from autotune.cost.flops import Workload, job_flops
-from autotune.recipe.job import Job, Outcome
+from autotune.recipe.job import Job, Outcome, Start
 from autotune.recipe.model import Forecast, Recipe
 from autotune.search.ladder import Ladder
 from autotune.search.planner import Planner
 from autotune.search.problem import Observation, Policy, Proposal, Recommendation, Scale, Settings, Stop
+from autotune.tasks.rules import DIALS
 
 GRACE_SECONDS = 0.7
 """Between the moment a trial must wind up and the moment it is killed."""
@@ -20,6 +22,7 @@ _MOST_FAILURES_BEFORE_A_SUCCESS = 6
 _FEWEST_USEFUL_STEPS = 8
 # How far a small validation subset may stand from the whole split, when no trial could afford both.
 _UNCHECKED_SUBSET_ERROR = 0.03
+_CLEARLY_LARGER, _WITNESSES = 1.8, 2
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,9 @@ class Controller:
         ledger: Ledger,
         allowance: float,
         on_result: Callable[[Trial, Outcome], None] = lambda *_: None,
+        scratch: Path | None = None,
     ) -> None:
+        """With a `scratch` folder, the last trial of a fixed model leaves its weights there."""
         self._policy, self._ladder, self._planner, self._ledger = policy, ladder, planner, ledger
         self._on_result = on_result
         self._began, self._allowance = ledger.spent, allowance
@@ -47,6 +52,11 @@ class Controller:
         self.finished = 0
         self.failures: list[Outcome] = []
         self.best: float | None = None
+        """The best score of any trial."""
+        self._metric = planner.subject.metric
+        self._keep_at = scratch / "rehearsal.safetensors" if scratch and _can_go_on(planner) else None
+        self._kept: tuple[Recipe, Start, float] | None = None
+        self._seen: list[Observation] = []
         self._running: dict[str, Trial] = {}
         self._awaiting_result = False
         self._whole_over_subset: tuple[float, float] | None = None
@@ -72,15 +82,15 @@ class Controller:
     def _rehearse(self, left: float) -> Trial | None:
         scale = self._ladder.rehearsal_scale(min(self._ladder.rehearsal_cost, left) / _DEARER_THAN_PREDICTED)
         proposal = self._policy.rehearse(scale, self.spent) if scale else None
-        return self._launch(proposal, left) if proposal else None
+        return self._launch(proposal, left, self._keep_at) if proposal else None
 
-    def _launch(self, proposal: Proposal, left: float) -> Trial | None:
+    def _launch(self, proposal: Proposal, left: float, keep_at: Path | None = None) -> Trial | None:
         planner, ladder, scale = self._planner, self._ladder, proposal.scale
-        recipe = planner.recipe(ladder.shape(scale), scale.tokens, proposal.settings, ladder.system(scale))
+        recipe = planner.recipe(ladder.size(scale), scale.tokens, proposal.settings, ladder.system(scale))
         if recipe is None:
             raise RunError(f"The search proposed settings that cannot run: {dict(proposal.settings)}")
-        job = Job(recipe, planner.store.folder, scorings=ladder.scorings(scale))
-        flops = job_flops(job, planner.store)
+        job = Job(recipe, scorings=ladder.scorings(scale), keep_at=keep_at)
+        flops = job_flops(job, planner.subject)
         if not planner.timed and flops > left:
             self._policy.withdraw(proposal.number)
             return None
@@ -99,14 +109,19 @@ class Controller:
             outcome = Outcome("out_of_time", "the search's time ran out", outcome.steps, outcome.flops)
         self._ledger.settle(name, outcome.flops, **outcome.record())
         if outcome.step_seconds:
-            planner.speed.observe(Workload.of(recipe), outcome.step_seconds, outcome.steps)
-        scale, loss = trial.proposal.scale, outcome.scores.get("subset")
-        if loss is not None:
+            planner.speed.observe(Workload.of(recipe, planner.subject), outcome.step_seconds, outcome.steps)
+        scale, loss = trial.proposal.scale, None
+        if (score := outcome.scores.get("subset")) is not None:
             self.finished += 1
-            self.best = min(loss, self.best or loss)
+            loss = self._metric.loss(score)
+            if self.best is None or self._metric.beats(score, self.best):
+                self.best = score
+            if trial.job.keep_at:
+                self._kept = recipe, Start(trial.job.keep_at, outcome.steps * recipe.batch_tokens), score
             if outcome.steps < recipe.steps:
                 scale = Scale(scale.params, outcome.steps * recipe.batch_tokens)
-            if whole := outcome.scores.get("validation"):
+            if "validation" in outcome.scores:
+                whole = self._metric.loss(outcome.scores["validation"])
                 # The best model's ratio is the nearest to the final model's.
                 self._whole_over_subset = min((whole, whole / loss), self._whole_over_subset or (whole + 1, 0))
         elif outcome.status != "out_of_time":
@@ -120,6 +135,7 @@ class Controller:
         else:
             seen = Observation(scale, trial.proposal.settings, outcome.status, loss, cost)
             self._policy.tell(trial.proposal.number, seen)
+            self._seen += [seen] * (loss is not None)
         if not self.finished and len(self.failures) >= _MOST_FAILURES_BEFORE_A_SUCCESS:
             self._stop("No trial has worked.")
         self._on_result(trial, outcome)
@@ -133,19 +149,43 @@ class Controller:
     def recommend(self) -> Recommendation:
         return self._policy.recommend(self.spent)
 
+    def overfitting_point(self) -> Observation | None:
+        """The best trial, if it repeated the data and several larger ones did worse. No scaling law can show that."""
+        best = min(self._seen, key=lambda each: each.loss or 0.0)
+        least = _CLEARLY_LARGER * best.scale.params * best.scale.tokens
+        larger = [each for each in self._seen if each.scale.params * each.scale.tokens >= least]
+        return best if best.scale.tokens > self._ladder.unique_tokens and len(larger) >= _WITNESSES else None
+
+    def start_for(self, recipe: Recipe) -> Start | None:
+        """The last trial's weights, if they are this recipe's model's and no trial did better."""
+        if self._kept is None:
+            return None
+        kept, start, score = self._kept
+        if score != self.best or (kept.model, kept.parameters) != (recipe.model, recipe.parameters):
+            return None
+        return start if kept.stack.adapting == recipe.stack.adapting else None
+
     def forecast(self, scale: Scale, settings: Settings) -> Forecast | None:
         """On the whole validation split; the policy knows only the subset that trials score."""
         prediction = self._policy.predict(scale, settings)
         if prediction is None:
             return None
-        ratio, doubt = (self._whole_over_subset[1], 0.0) if self._whole_over_subset else (1.0, _UNCHECKED_SUBSET_ERROR)
-        value, low, high = (
-            round(each * ratio, 4)
-            for each in (prediction.value, prediction.low * (1 - doubt), prediction.high * (1 + doubt))
-        )
-        return Forecast(value=value, low=low, high=high)
+        ratio = self._whole_over_subset[1] if self._whole_over_subset else 1.0
+        doubt = 0.0 if self._whole_over_subset or self._ladder.scores_whole_split else _UNCHECKED_SUBSET_ERROR
+        losses = prediction.value, prediction.low * (1 - doubt), prediction.high * (1 + doubt)
+        value, *ends = (float(f"{self._possible(self._metric.score(each * ratio)):.5g}") for each in losses)
+        return Forecast(value=value, low=min(ends), high=max(ends))
+
+    def _possible(self, score: float) -> float:
+        """No better than perfect, unless trials have shown that the metric goes further."""
+        beats, perfect = self._metric.beats, self._metric.best
+        return perfect if beats(score, perfect) and self.best is not None and not beats(self.best, perfect) else score
 
     def forecast_for(self, recipe: Recipe, chosen: Settings) -> Forecast | None:
         """For a recipe made from recommended settings, which rounding may have moved."""
-        settings = {name: getattr(recipe, name, value) for name, value in chosen.items()}
+        settings = {name: getattr(recipe, name) if name in DIALS else value for name, value in chosen.items()}
         return self.forecast(Scale(recipe.model.params, recipe.tokens or 1), settings)
+
+
+def _can_go_on(planner: Planner) -> bool:
+    return len(planner.sizes) == 1 and "trainer" in planner.subject.traits

@@ -82,7 +82,7 @@ class Coordinates:
             choice.name: choice.options[pick].value for choice, pick in zip(self.choices, picks, strict=True)
         }
         for dial, offset in zip(self.dials, offsets.tolist(), strict=True):
-            settings[dial.name] = dial.rule(scale, settings) * math.exp(offset)
+            settings[dial.name] = dial.moved(dial.rule(scale, settings), offset)
         return settings
 
     def realise(self, scale: Scale, picks: Picks, offsets: Floats) -> Settings | None:
@@ -107,8 +107,7 @@ class Coordinates:
         offsets = []
         for dial in self.dials:
             rule = dial.rule(scale, settings)
-            value = float(settings.get(dial.name, rule))
-            offsets.append(math.log(max(value, 1e-300) / rule) if rule > 0 else 0.0)
+            offsets.append(dial.offset(rule, float(settings.get(dial.name, rule))))
         return offsets
 
     def points(self, runs: Sequence[Run]) -> Points:

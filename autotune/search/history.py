@@ -69,11 +69,11 @@ class History:
 
     def _traits_of(self, runs: Sequence[Run]) -> Traits:
         dials, choices = self._coordinates.dials, self._coordinates.choices
-        values = [[float(settings.get(dial.name, 1.0)) for dial in dials] for _, settings in runs]
+        values = [[dial.offset(1.0, float(settings.get(dial.name, 1.0))) for dial in dials] for _, settings in runs]
         picks = [self._coordinates.picks(settings) for _, settings in runs]
         return Traits(
             np.log(np.array([scale.params for scale, _ in runs], dtype=float)),
-            np.log(np.maximum(np.array(values, dtype=float).reshape(len(runs), len(dials)), 1e-300)),
+            np.array(values, dtype=float).reshape(len(runs), len(dials)),
             np.array(picks, dtype=np.int64).reshape(len(runs), len(choices)),
         )
 

@@ -29,6 +29,8 @@ class Gauge:
     ) -> None:
         """Set the planner's system: first one that fits, then one change at a time while the allowance lasts."""
         planner, end = self._planner, self._ledger.spent + allowance
+        if "trainer" not in planner.subject.traits:
+            return
         fitting = self._first_that_fits(recipe_on, allowance, _STEPS if explore else _MOST_CONFIRMING_STEPS)
         if fitting is None:
             return
@@ -38,13 +40,13 @@ class Gauge:
             recipe = recipe_on(system)
             if recipe is None or (recipe.layout, recipe.techniques) == (best.layout, best.techniques):
                 continue
-            cost = _STEPS * (seconds if planner.timed else Workload.of(recipe).step_flops)
+            cost = _STEPS * (seconds if planner.timed else Workload.of(recipe, planner.subject).step_flops)
             if self._ledger.spent + cost > end:
                 break
             step = self._probe(recipe, _STEPS).step_seconds
             if step and step / recipe.batch_tokens < _CLEAR_GAIN * seconds / best.batch_tokens:
                 planner.system, best, seconds = system, recipe, step
-        planner.speed.observe(Workload.of(best), seconds, _STEPS, anchor=not explore)
+        planner.speed.observe(Workload.of(best, planner.subject), seconds, _STEPS, anchor=not explore)
 
     def _first_that_fits(
         self, recipe_on: Callable[[System], Recipe | None], allowance: float, most_steps: int
@@ -52,15 +54,18 @@ class Gauge:
         planner, error = self._planner, None
         while recipe := recipe_on(planner.system):
             # Speed does not size a FLOP budget's run, so a tiny one is not spent on measuring it.
-            if not planner.timed and _STEPS * Workload.of(recipe).step_flops > allowance:
+            if not planner.timed and _STEPS * Workload.of(recipe, planner.subject).step_flops > allowance:
                 return None
-            affordable = int(allowance / planner.step_cost(Workload.of(recipe))) if planner.timed else 0
+            affordable = (
+                int(allowance / planner.step_cost(Workload.of(recipe, planner.subject))) if planner.timed else 0
+            )
             outcome = self._probe(recipe, max(_STEPS, min(most_steps, affordable // 2)))
             if outcome.status == "crashed":
                 raise RunError(f"Training fails here:\n{outcome.error}")
             if outcome.status == "out_of_time":
                 raise RunError("The budget ran out in the model's first step. Raise --budget, or pin a smaller params.")
             if outcome.status != "out_of_memory":
+                planner.setup_seconds = outcome.setup_seconds
                 return (recipe, outcome.step_seconds) if outcome.step_seconds else None
             error, layout, pins = str(outcome.error), recipe.layout, planner.space.pins
             if layout.micro_batch > 1 and "layout.micro_batch" not in pins:
@@ -100,8 +105,8 @@ class Gauge:
     def _probe(self, recipe: Recipe, steps: int) -> Outcome:
         self._count += 1
         name = f"probe-{self._count}"
-        job = Job(recipe.replace(steps=steps), self._planner.store.folder)
-        self._ledger.reserve(name, job_flops(job, self._planner.store), recipe=job.recipe.model_dump(mode="json"))
+        job = Job(recipe.replace(steps=steps))
+        self._ledger.reserve(name, job_flops(job, self._planner.subject), recipe=job.recipe.model_dump(mode="json"))
         outcome = self._run(job)
         self._ledger.settle(name, outcome.flops, **outcome.record())
         return outcome

@@ -4,6 +4,7 @@ Costs are in the budget's own unit. Under a time budget a trial's cost is its sh
 clock: four seconds on one of two devices cost two.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -21,7 +22,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Dial:
-    """A positive number, searched as a factor on what a scaling rule gives."""
+    """A number, searched as a factor on what a scaling rule gives."""
 
     name: str
     rule: Callable[[Scale, Settings], float]
@@ -37,6 +38,16 @@ class Dial:
     follows: tuple[tuple[str, float], ...] = ()
     """Other dials, each with the prior exponent by which this one's best value moves when that one
     is off its own best. Leave out a dial that `rule` already reads."""
+    unit: float | None = None
+    """If set, the dial is searched as a shift instead, and so much of it stands for a factor of e."""
+
+    def moved(self, rule: float, offset: float) -> float:
+        return rule * math.exp(offset) if self.unit is None else rule + offset * self.unit
+
+    def offset(self, rule: float, value: float) -> float:
+        if self.unit is not None:
+            return (value - rule) / self.unit
+        return math.log(max(value, 1e-300) / rule) if rule > 0 else 0.0
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ def _changes(coordinates: Coordinates, trial: Candidate) -> str:
     ]
     changes += [
         f"{dial.name} at {float(f'{math.exp(offset):.2g}'):g}x the formula's"
+        if dial.unit is None
+        else f"{dial.name} at {trial.settings[dial.name]}"
         for dial, offset in zip(coordinates.dials, coordinates.offsets(*trial.run), strict=True)
         if abs(offset) > 0.2
     ]

@@ -13,6 +13,7 @@ from autotune.search.problem import Observation, Problem, Proposal, Scale, Stop
 
 # Optuna wants bounds and the policy has none. These hold any count or rate there is.
 _POSITIVE = FloatDistribution(1e-30, 1e30, log=True)
+_ANY = FloatDistribution(-1e30, 1e30)
 SIZE, TOKENS = "scale.params", "scale.tokens"
 
 
@@ -28,7 +29,7 @@ class ScalingSampler(BaseSampler):
         self.distributions: dict[str, BaseDistribution] = {
             SIZE: _POSITIVE,
             TOKENS: _POSITIVE,
-            **{dial.name: _POSITIVE for dial in problem.dials},
+            **{dial.name: _POSITIVE if dial.unit is None else _ANY for dial in problem.dials},
             **{
                 choice.name: CategoricalDistribution([option.value for option in choice.options])
                 for choice in problem.choices
@@ -93,4 +94,4 @@ def _parameters(proposal: Proposal) -> dict[str, Any]:
 def _holds(distribution: BaseDistribution, value: Any) -> bool:
     if isinstance(distribution, CategoricalDistribution):
         return value in distribution.choices
-    return value is not None and bool(_POSITIVE.low <= value <= _POSITIVE.high)
+    return value is not None and (distribution is _ANY or bool(_POSITIVE.low <= value <= _POSITIVE.high))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError
 from autotune.core.layout import Layout
-from autotune.space.space import Space
+from autotune.space.dimensions import Dimensions
 from autotune.techniques.stack import Stack, Value
 
 _SHORTEST, _LONGEST = 16, 8192
@@ -26,7 +26,7 @@ class System:
     techniques: Mapping[str, Value] = field(default_factory=dict)
 
 
-def kernel_options(devices: Devices, space: Space) -> dict[str, list[Value]]:
+def kernel_options(devices: Devices, space: Dimensions) -> dict[str, list[Value]]:
     """The techniques chosen by speed that these devices can run, each slot's likeliest first."""
     available = {}
     for name, options in space.choices(by_speed=True).items():
@@ -51,7 +51,7 @@ def whole_lengths(batch_tokens: int, rows: int) -> list[int]:
     return [length for length in range(_SHORTEST, _LONGEST + 1) if batch_tokens % (rows * length) == 0]
 
 
-def _ranks_for_batch(devices: Devices, space: Space) -> int:
+def _ranks_for_batch(devices: Devices, space: Dimensions) -> int:
     pinned, batch, seq_len = (space.count(name) for name in ("layout.dp", "batch_tokens", "seq_len"))
     rows, most = space.count("layout.micro_batch") or 1, pinned or devices.workers
     # Fewer CPU ranks take more threads each, but a GPU that is left out stands idle.
@@ -65,7 +65,7 @@ def _ranks_for_batch(devices: Devices, space: Space) -> int:
     )
 
 
-def first_system(devices: Devices, space: Space) -> System:
+def first_system(devices: Devices, space: Dimensions) -> System:
     """The system to measure first. Raises InputError if the pinned settings cannot hold together."""
     pinned = space.count("layout.dp")
     if pinned and pinned > devices.workers:

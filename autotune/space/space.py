@@ -1,129 +1,88 @@
-"""What the user has pinned or narrowed."""
+"""A search space as a user writes it: how it differs from the task's default one."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from autotune.core.errors import InputError, unknown
-from autotune.core.files import read_yaml_mapping
-from autotune.core.units import parse_count
-from autotune.techniques.catalogue import CATALOGUE, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES
-from autotune.techniques.stack import Value, read_setting
+from autotune.core.errors import InputError
+from autotune.space.domains import Domain, read_domain
+from autotune.space.expressions import Expression
+from autotune.space.settings import flatten, read_built_in
+from autotune.techniques.base import Technique
+from autotune.techniques.catalogue import register
+from autotune.techniques.stack import Value
 
-# name: (lowest, highest, whole)
-_NUMBERS = {
-    "params": (1e3, 1e12, True),
-    "seq_len": (2, 2**20, True),
-    "batch_tokens": (2, 2**30, True),
-    "lr": (1e-12, 1e6, False),
-    "weight_decay": (0, 1e3, False),
-    "layout.dp": (1, 2**20, True),
-    "layout.zero": (0, 3, True),
-    "layout.micro_batch": (1, 2**20, True),
-}
-_ALSO_KNOWN_AS = {
-    "learning_rate": "lr",
-    "wd": "weight_decay",
-    **{name: entry.settings[0] for name, entry in CATALOGUE.items() if entry.settings},
-}
+Test = Callable[[Mapping[str, Value]], bool]
 
 
-@dataclass(frozen=True)
 class Space:
-    """The default space, less what is pinned, with some slots narrowed to a list of their entries."""
+    """Narrows or extends the default space. What it does not name is searched as usual.
 
-    pins: dict[str, Value] = field(default_factory=dict)
-    narrowed: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    A setting is one value (pinned), a list (choices), a range such as `{"low": 0, "high": 0.3}`, an Optuna
+    distribution or a Ray Tune domain. Built-in settings are keywords or the keys of a dict.
 
-    def options(self, name: str, by_speed: bool = False) -> tuple[Value, ...]:
-        """What a slot or switch may be, the formula's first.
+    parameters: your own settings, which are passed to your task.
+    conditions: for some of those, when it applies, as text or a function of the settings.
+    constraints: what every recipe must satisfy, as text or functions of the settings.
+    techniques: your own subclasses of Technique, to be searched too.
+    """
 
-        Speed decides some and loss the rest; `by_speed` says whose options are wanted.
-        """
-        if name in SLOTS:
-            entry = SLOTS[name][0]
-            every: tuple[Value, ...] = tuple(each.name for each in SLOTS[name] if each.searched or each.in_formula)
-        else:
-            entry = SWITCHES[name]
-            every = (entry.in_formula, not entry.in_formula) if entry.searched else (entry.in_formula,)
-        if entry.chosen_by_speed != by_speed:
-            return ()
-        return (self.pins[name],) if name in self.pins else self.narrowed.get(name, every)
+    def __init__(
+        self,
+        settings: Mapping[str, Any] | None = None,
+        /,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        conditions: Mapping[str, str | Test] | None = None,
+        constraints: Iterable[str | Test] | str | Test = (),
+        techniques: Iterable[type[Technique]] | type[Technique] = (),
+        **more: Any,
+    ) -> None:
+        self.techniques = (techniques,) if isinstance(techniques, type) else tuple(techniques)
+        for entry in self.techniques:
+            register(entry)
+        given = flatten({**_mapping("A space's settings", settings), **more})
+        self.settings = {name: read_built_in(name, value) for name, value in given.items()}
+        self.parameters = {name: _read_own(name, each) for name, each in _mapping("parameters", parameters).items()}
+        self.conditions = {name: _read_test(each) for name, each in _mapping("conditions", conditions).items()}
+        several = isinstance(constraints, Iterable) and not isinstance(constraints, str)
+        self.constraints = tuple(map(_read_test, constraints if several else [constraints]))  # type: ignore[arg-type]
 
-    def choices(self, by_speed: bool = False) -> dict[str, tuple[Value, ...]]:
-        return {name: options for name in (*SLOTS, *SWITCHES) if (options := self.options(name, by_speed))}
+    def __or__(self, other: "Space") -> "Space":
+        """Both, with the right one's settings winning."""
+        return Space(
+            self.settings | other.settings,
+            parameters=self.parameters | other.parameters,
+            conditions=self.conditions | other.conditions,
+            constraints=self.constraints + other.constraints,
+            techniques=dict.fromkeys(self.techniques + other.techniques),
+        )
 
-    def starting_point(self) -> dict[str, Value]:
-        """What is pinned, and the first option of every choice that loss decides."""
-        return {name: options[0] for name, options in self.choices().items()} | self.pins
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and vars(self) == vars(other)
 
-    def count(self, name: str) -> int | None:
-        return int(self.pins[name]) if name in self.pins else None
-
-
-def read_space(file: Path | None, assignments: Mapping[str, object] | Sequence[str] | str) -> Space:
-    """From `--space` and `--set`. In a file a list narrows a slot; `--set` wins over the file."""
-    pins: dict[str, Value] = {}
-    narrowed: dict[str, tuple[Value, ...]] = {}
-    written = flatten(read_yaml_mapping(file)) if file else {}
-    for origin, settings in ((f"{file}: ", written), ("", read_assignments(assignments))):
-        for name, given in settings.items():
-            try:
-                if isinstance(given, list | tuple) and given and (name in SLOTS or name in SWITCHES):
-                    narrowed[name] = tuple(dict.fromkeys(read_setting(name, each) for each in given))
-                else:
-                    pins[name] = _read(name, given)
-            except InputError as error:
-                raise InputError(f"{origin}{error}") from None
-    _pin_owners(pins)
-    return Space(pins, narrowed)
-
-
-def read_assignments(assignments: Mapping[str, object] | Sequence[str] | str) -> dict[str, object]:
-    if isinstance(assignments, Mapping):
-        return flatten(assignments)
-    settings: dict[str, object] = {}
-    for text in [assignments] if isinstance(assignments, str) else assignments:
-        name, equals, value = str(text).partition("=")
-        if not equals:
-            raise InputError(f"--set {text} has no value. Write it as NAME=VALUE, such as lr=3e-4.")
-        settings |= flatten({name: value})
-    return settings
+    def __repr__(self) -> str:
+        return f"Space({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value)})"
 
 
-def flatten(settings: Mapping[str, object], prefix: str = "") -> dict[str, object]:
-    """`layout: {zero: 1}` and `layout.zero: 1` are one setting, as are `seq-len` and `seq_len`."""
-    flat: dict[str, object] = {}
-    for key, value in settings.items():
-        name = prefix + str(key).strip().lower().replace("-", "_")
-        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
-    return flat
+def _mapping(what: str, given: Any) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"{what} should hold names with their values, not {given!r}.")
+    return given or {}
 
 
-def _read(name: str, given: object) -> Value:
-    if name in SETTING_NAMES:
-        return read_setting(name, given)
-    if name in CATALOGUE and CATALOGUE[name].slot:
-        raise InputError(f"{name} fills a slot. Set {CATALOGUE[name].slot}={name}.")
-    if name in _ALSO_KNOWN_AS:
-        raise InputError(f"Unknown setting {name!r}. Did you mean {_ALSO_KNOWN_AS[name]!r}?")
-    if name not in _NUMBERS:
-        raise unknown("setting", name, [*_NUMBERS, *SETTING_NAMES])
-    low, high, whole = _NUMBERS[name]
-    try:
-        number = parse_count(str(given))
-    except ValueError:
-        number = math.nan
-    if not low <= number <= high or (whole and abs(number - round(number)) > 1e-3):
-        raise InputError(f"{name} is {given!r}. Give one {'whole ' if whole else ''}number from {low:g} to {high:g}.")
-    return round(number) if whole else number
+def _read_own(name: object, given: Any) -> Domain:
+    if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name) or name == "size":
+        raise InputError(
+            f"A parameter cannot be named {name!r}. Use a name that a Python argument could have, not size."
+        )
+    return read_domain(name, given)
 
 
-def _pin_owners(pins: dict[str, Value]) -> None:
-    """Setting `wsd.decay` asks for that schedule."""
-    for name in [name for name in pins if name in PARAMETERS]:
-        owner = CATALOGUE[name.partition(".")[0]]
-        selector, wanted = (owner.slot, owner.name) if owner.slot else (owner.name, True)
-        if pins.setdefault(selector, wanted) != wanted:
-            raise InputError(f"{name} has no effect with {selector}={pins[selector]}. Drop one of the two.")
+def _read_test(given: Any) -> Test:
+    if isinstance(given, str):
+        return Expression(given)
+    if not callable(given):
+        raise InputError(f"{given!r} is no condition. Give text, such as: lr <= 0.01")
+    test: Test = given
+    return test

@@ -1,82 +1,61 @@
-"""A trained language model on disk, and in use."""
+"""A trained model on disk, whatever its task."""
 
 import json
 import shutil
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from typing import TYPE_CHECKING, Any
 
 from autotune.core.errors import InputError
-from autotune.data.vocabulary import Vocabulary, load_vocabulary
-from autotune.nn.architecture import Architecture
-from autotune.nn.decoder import Decoder
+from autotune.tasks.catalogue import DECODER, OWN, Kind, kind_of
+
+if TYPE_CHECKING:
+    from autotune.tasks.user_task import TaskLike
 
 FORMAT = 1
+_MANIFEST = "autotune.json"
 
 
-class LanguageModel(Decoder):
-    """A torch module from token ids to logits, with its tokenizer."""
-
-    def __init__(self, architecture: Architecture, vocabulary: Vocabulary) -> None:
-        super().__init__(architecture)
-        self.vocabulary = vocabulary
-        self.tokenizer = vocabulary.tokenizer
-
-    @torch.no_grad()
-    def generate(
-        self, prompt: str = "", max_tokens: int = 100, temperature: float = 0.8, seed: int | None = None
-    ) -> str:
-        """The prompt and its continuation. A temperature of zero always takes the likeliest token."""
-        device, size, end_id = self.head.weight.device, self.vocabulary.size, self.vocabulary.end_id
-        generator = None if seed is None else torch.Generator(device).manual_seed(seed)
-        ids = self.vocabulary.encode([prompt.encode()])[0].tolist()
-        for _ in range(max_tokens):
-            context = torch.tensor([(ids or [end_id])[-self.architecture.seq_len :]], device=device)
-            logits = self(context)[0, -1, :size]
-            if temperature > 0:
-                token = int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator))
-            else:
-                token = int(logits.argmax())
-            if token == end_id:
-                break
-            ids.append(token)
-        return self.vocabulary.decode(ids)
-
-
-def save_model(weights: dict[str, torch.Tensor], architecture: Architecture, tokens: Path, folder: Path) -> None:
-    """The folder appears whole or not at all."""
+@contextmanager
+def new_model_folder(folder: Path, task: str, model: str | None) -> Iterator[Path]:
+    """An empty folder to fill, which then appears under its name whole or not at all."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    save_file(weights, partial / "model.safetensors")
-    config = {"format": FORMAT, "architecture": asdict(architecture)}
-    (partial / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-    shutil.copymode(partial / "config.json", partial / "model.safetensors")  # safetensors writes it owner-only
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(tokens / name, partial / name)
+    yield partial
+    manifest = partial / _MANIFEST
+    manifest.write_text(json.dumps({"format": FORMAT, "task": task, "model": model}), encoding="utf-8")
+    for weights in partial.rglob("*.safetensors"):
+        shutil.copymode(manifest, weights)  # the library writes them owner-only
     partial.replace(folder)
 
 
-def load_model(run: str | Path) -> LanguageModel:
-    """The model in a run folder, or in a copy of its `model` folder, on the CPU and ready to use."""
+def find_model(run: str | Path, task: "TaskLike | None") -> tuple[Path, Kind, tuple[Any, ...]]:
+    """The model's folder, its kind, and the further arguments that the kind's functions take."""
     path = Path(run).expanduser()
     folder = path / "model" if (path / "model").is_dir() else path
-    if not (folder / "model.safetensors").is_file():
-        raise InputError(f"There is no saved model in {run}. Give the folder of a finished run.")
+    if not (folder / _MANIFEST).is_file():
+        if not (folder / "model.safetensors").is_file():
+            raise InputError(f"There is no saved model in {run}. Give the folder of a finished run.")
+        return folder, DECODER, ()
     try:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        if config["format"] > FORMAT:
-            raise InputError(f"{folder} has model format {config['format']}, newer than {FORMAT}. Upgrade autotune.")
-        architecture = Architecture(**config["architecture"])
-        weights = load_file(folder / "model.safetensors")
-    except (OSError, KeyError, TypeError, json.JSONDecodeError, SafetensorError) as error:
+        manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
+        version, name, model = manifest["format"], manifest["task"], manifest["model"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder} is not a whole autotune model ({error!r}). Copy it again.") from None
-    with torch.random.fork_rng(devices=[]):
-        model = LanguageModel(architecture, load_vocabulary(str(folder)))
-    if architecture.tied:
-        weights["head.weight"] = weights["embedding.weight"]
-    model.load_state_dict(weights)
-    return model.eval()
+    if version > FORMAT:
+        raise InputError(f"{folder} has model format {version}, newer than {FORMAT}. Upgrade autotune.")
+    kind = kind_of(name, model)
+    if kind is OWN and task is None:
+        raise InputError(f"This model's code is your own, and a saved run never runs code. Also give the task, {name}.")
+    return folder, kind, (task,) if kind is OWN else ()
+
+
+def load_model(run: str | Path, *, task: "TaskLike | None" = None) -> Any:
+    """The torch module in a run folder, or in a copy of its `model` folder, on the CPU and ready to use.
+
+    A model of your own also needs its `task`.
+    """
+    folder, kind, more = find_model(run, task)
+    return kind.module.load(folder, *more)

@@ -24,6 +24,13 @@ class Shape(BaseModel):
         """The size that scaling laws use: the blocks' weights, which no tokenizer changes."""
         return 12 * self.layers * self.width**2
 
+    @property
+    def name(self) -> None:
+        """It takes no --model."""
+
+    def describe(self) -> str:
+        return f"width {self.width}, depth {self.layers}"
+
 
 _WIDTHS = (
     16,
@@ -53,7 +60,3 @@ def shapes(vocab_size: int) -> list[Shape]:
         for width, shallower, depth in zip(_WIDTHS, [2, *depths], depths, strict=False)
         for layers in sorted({shallower, depth})
     ]
-
-
-def nearest_shape(options: list[Shape], params: float) -> Shape:
-    return min(options, key=lambda shape: abs(math.log(shape.params / params)))

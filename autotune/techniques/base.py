@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 if TYPE_CHECKING:
     import torch
@@ -12,14 +12,32 @@ if TYPE_CHECKING:
     from autotune.core.devices import Devices
     from autotune.core.layout import Layout
     from autotune.nn.architecture import Architecture
+    from autotune.nn.footprint import Footprint
     from autotune.techniques.stack import Stack
 
     Roles = dict[str, list[torch.nn.Parameter]]
 
 
-def parameter(default: float, low: float, high: float) -> float:
-    """A technique's own setting, with its allowed range."""
-    return field(default=default, metadata={"low": low, "high": high})
+TRAITS = {
+    "decoder": "the built-in decoder",
+    "trainer": "autotune's own training loop",
+    "from_scratch": "a model that is trained from scratch",
+    "pretrained": "a pretrained transformers model",
+    "images": "images",
+}
+"""What a technique may need of a task."""
+
+Number = TypeVar("Number", int, float)
+
+
+def parameter(default: Number, low: float, high: float, searched: bool = False) -> Number:
+    """A technique's own number, with its allowed range. A whole default makes it a whole number."""
+    return field(default=default, metadata={"low": low, "high": high, "searched": searched})
+
+
+def one_of(default: str, *others: str, searched: bool = False) -> str:
+    """A technique's own setting that is one of some words."""
+    return field(default=default, metadata={"options": (default, *others), "searched": searched})
 
 
 @dataclass_transform(frozen_default=True)
@@ -32,7 +50,9 @@ class Technique:
     """
 
     name: ClassVar[str]
-    family: ClassVar[str]
+    family: ClassVar[str] = "own"
+    needs: ClassVar[tuple[str, ...]] = ("trainer",)
+    """Keys of `TRAITS`. For a task that lacks one, the technique drops out."""
     slot: ClassVar[str | None] = None
     always: ClassVar[bool] = False
     settings: ClassVar[tuple[str, ...]] = ()
@@ -45,6 +65,8 @@ class Technique:
     spread: ClassVar[float] = 0.006
     passes: ClassVar[float] = 0.0
     """Its cost in time that FLOPs miss: extra passes over a block's activations."""
+
+    parameter, one_of = staticmethod(parameter), staticmethod(one_of)
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True)(cls)
@@ -60,7 +82,15 @@ class Technique:
     def shape(self, architecture: Architecture) -> Architecture:
         return architecture
 
-    def step_flops(self, architecture: Architecture, layout: Layout) -> float:
+    def adapt(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Change or wrap a model that has just been built."""
+        return model
+
+    def augment(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Change a training batch, which is on the device."""
+        return batch
+
+    def step_flops(self, footprint: Footprint, layout: Layout) -> float:
         """Matrix operations it adds to one optimizer step, over all ranks."""
         return 0.0
 

@@ -20,7 +20,7 @@ class SequenceLength(Technique):
 
 
 class BlockChange(Technique):
-    family = "model"
+    family, needs = "model", ("decoder",)
     changes: ClassVar[dict[str, Any]]
 
     def shape(self, architecture: Architecture) -> Architecture:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from autotune.nn.architecture import Architecture, orthogonalise_flops
+from autotune.nn.footprint import Footprint, orthogonalise_flops
 from autotune.techniques.base import Optimizer, Technique, parameter
 
 if TYPE_CHECKING:
@@ -52,11 +52,11 @@ class Muon(Optimizer):
     def formula_lr(self, params: float, tokens: float, batch_tokens: float) -> float:
         return float(0.05 * (max(tokens / batch_tokens, 100) / 300) ** -0.25)
 
-    def step_flops(self, architecture: Architecture, layout: Layout) -> float:
-        each = [orthogonalise_flops(*shape) for shape in architecture.block_matrices]
+    def step_flops(self, footprint: Footprint, layout: Layout) -> float:
+        each = [orthogonalise_flops(*shape) for shape in footprint.matrices]
         # ZeRO 1 and 2 cut the parameters anywhere, and both ranks at a cut orthogonalise that matrix.
-        repeated = (layout.dp - 1) * max(each) if layout.zero in (1, 2) else 0
-        return architecture.layers * sum(each) + repeated
+        repeated = (layout.dp - 1) * max(each, default=0) if layout.zero in (1, 2) else 0
+        return sum(each) + repeated
 
     def conflict(self, stack: Stack, layout: Layout) -> str | None:
         if layout.zero and stack.deepspeed(layout)["gradient_clipping"]:
@@ -73,7 +73,8 @@ class Muon(Optimizer):
 
         groups = _groups(roles, lr, weight_decay)
         # Adam moves every weight by about its rate, and the weights start at 1/sqrt(width).
-        adam_lr = lr * self.adam_ratio * math.sqrt(128 / roles["head"][0].size(1))
+        width = math.prod(roles["head"][0].shape[1:]) if "head" in roles else 128
+        adam_lr = lr * self.adam_ratio * math.sqrt(128 / width)
         for role, group in groups.items():
             if role == "matrix":
                 group.update(use_muon=True, momentum=self.momentum)

@@ -1,16 +1,20 @@
 """The techniques of one recipe, applied together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError, unknown
 from autotune.core.layout import Layout
 from autotune.nn.architecture import Architecture
+from autotune.nn.footprint import Footprint
 from autotune.techniques.base import Optimizer, Technique
-from autotune.techniques.catalogue import CATALOGUE, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES
+from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES, lacking
+
+if TYPE_CHECKING:
+    import torch
 
 Value = bool | int | float | str
 
@@ -33,32 +37,40 @@ def read_setting(name: str, given: object) -> Value:
         if text not in (names := [entry.name for entry in SLOTS[name]]):
             raise unknown(name, given, names)
         return text
-    if name in SWITCHES:
+    if name not in SWITCHES and name not in PARAMETERS:
+        raise unknown("setting", name, SETTING_NAMES)
+    if name in SWITCHES or isinstance(PARAMETERS[name].default, bool):
         if text not in _TRUTH:
             raise InputError(f"{name} is a switch, and {given!r} is neither true nor false.")
         return _TRUTH[text]
-    if name not in PARAMETERS:
-        raise unknown("setting", name, SETTING_NAMES)
-    low, high = PARAMETERS[name].metadata["low"], PARAMETERS[name].metadata["high"]
+    about, whole = PARAMETERS[name].metadata, isinstance(PARAMETERS[name].default, int)
+    if isinstance(PARAMETERS[name].default, str):
+        if text not in about.get("options", [text]):
+            raise unknown(name, given, about["options"])
+        return text if "options" in about else str(given)
+    low, high = about.get("low", -math.inf), about.get("high", math.inf)
     try:
         number = float(text)
     except ValueError:
         number = math.nan
-    if not low <= number <= high:
-        raise InputError(f"{name} is {given!r}. Give a number from {low:g} to {high:g}.")
-    return number
+    if not low <= number <= high or (whole and not number.is_integer()):
+        raise InputError(f"{name} is {given!r}. Give a {'whole ' * whole}number from {low:g} to {high:g}.")
+    return int(number) if whole else number
 
 
-def formula_settings() -> dict[str, Value]:
+def formula_settings(traits: Collection[str]) -> dict[str, Value]:
+    """The catalogue's own first choices for a task with these traits."""
     return {
-        **{slot: entries[0].name for slot, entries in SLOTS.items()},
-        **{name: entry.in_formula for name, entry in SWITCHES.items()},
+        **{slot: entries[0].name for slot, entries in SLOTS.items() if not lacking(entries[0], traits)},
+        **{name: each.in_formula for name, each in SWITCHES.items() if name not in OWN and not lacking(each, traits)},
     }
 
 
 @dataclass(frozen=True)
 class Stack:
     techniques: tuple[Technique, ...]
+    off: tuple[str, ...] = ()
+    """Switches that could have been on."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Value]) -> "Stack":
@@ -68,14 +80,14 @@ class Stack:
             if entry.always or (settings.get(entry.slot) == name if entry.slot else settings.get(name)):
                 own = {field.name: settings.get(f"{name}.{field.name}", field.default) for field in fields(entry)}
                 chosen.append(entry(**own))
-        return cls(tuple(chosen))
+        return cls(tuple(chosen), tuple(name for name in SWITCHES if not settings.get(name, True)))
 
     def settings(self) -> dict[str, Value]:
         """Every slot and switch, and the parameters of what is in use."""
         active = {technique.name: technique for technique in self.techniques}
         resolved: dict[str, Value] = {}
         for name, entry in CATALOGUE.items():
-            if name in SWITCHES:
+            if name in SWITCHES and (name in active or name in self.off):
                 resolved[name] = name in active
             if name in active:
                 if entry.slot:
@@ -88,7 +100,7 @@ class Stack:
 
     @property
     def optimizer(self) -> Optimizer:
-        return next(technique for technique in self.techniques if isinstance(technique, Optimizer))
+        return cast(Optimizer, next(each for each in self.techniques if each.slot == "optimizer"))
 
     @property
     def passes(self) -> float:
@@ -107,8 +119,23 @@ class Stack:
             architecture = technique.shape(architecture)
         return architecture
 
-    def step_flops(self, architecture: Architecture, layout: Layout) -> float:
-        return sum(technique.step_flops(architecture, layout) for technique in self.techniques)
+    @property
+    def adapting(self) -> tuple[Technique, ...]:
+        """Those that change the model."""
+        return tuple(each for each in self.techniques if type(each).adapt is not Technique.adapt)
+
+    def adapt(self, model: "torch.nn.Module") -> "torch.nn.Module":
+        for technique in self.techniques:
+            model = technique.adapt(model)
+        return model
+
+    def augment(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        for technique in self.techniques:
+            batch = technique.augment(batch)
+        return batch
+
+    def step_flops(self, footprint: Footprint, layout: Layout) -> float:
+        return sum(technique.step_flops(footprint, layout) for technique in self.techniques)
 
     def deepspeed(self, layout: Layout) -> dict[str, Any]:
         # DeepSpeed clips at 1.0 unless told not to.

@@ -51,7 +51,8 @@ def shardable(optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> torch
     dtype = optimizer.dtype
 
     def update(gradient: torch.Tensor, momentum: torch.Tensor, beta: float, **_: object) -> torch.Tensor:
-        return muon.orthogonalise(muon.nesterov(gradient, momentum, beta)[None], dtype)[0].to(gradient.dtype)
+        direction = muon.nesterov(gradient, momentum, beta).flatten(1)
+        return muon.orthogonalise(direction[None], dtype).reshape(gradient.shape).to(gradient.dtype)
 
     original_muon.muon_update = update
     for group in optimizer.param_groups:

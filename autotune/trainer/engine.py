@@ -2,15 +2,18 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.utils import safe_set_full_fp32_param
+from safetensors.torch import load_file
 
-from autotune.nn.decoder import Decoder
 from autotune.recipe.model import Recipe
+from autotune.tasks.base import Subject
 from autotune.trainer import deepspeed_private
 
 Engine = Any
@@ -26,22 +29,21 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def build(recipe: Recipe, device: torch.device) -> tuple[Decoder, torch.optim.Optimizer]:
+def build(recipe: Recipe, subject: Subject, device: torch.device) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     torch.set_num_threads(recipe.layout.threads)
     # Decayed weights and tiny gradients reach the denormal range, where CPUs are many times slower.
     torch.set_flush_denormal(True)
     _keep_freed_memory()
     recipe.stack.activate()
     torch.manual_seed(recipe.seed)
-    with device:
-        model = Decoder(recipe.architecture)
-    return model, recipe.stack.optimizer.build(model.parameter_roles(), recipe.lr, recipe.weight_decay, recipe.stack)
+    model = subject.build(recipe.blueprint, device).train()
+    return model, recipe.stack.optimizer.build(subject.roles(model), recipe.lr, recipe.weight_decay, recipe.stack)
 
 
 @contextmanager
-def open_engine(recipe: Recipe, device: torch.device) -> Iterator[Engine]:
+def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Iterator[Engine]:
     """Needs a process group. Afterwards the process is fit to run another recipe."""
-    model, optimizer = build(recipe, device)
+    model, optimizer = build(recipe, subject, device)
     config = recipe.deepspeed_config()
     if recipe.layout.zero:
         optimizer = deepspeed_private.shardable(optimizer, config)
@@ -57,11 +59,33 @@ def open_engine(recipe: Recipe, device: torch.device) -> Iterator[Engine]:
         deepspeed_private.forget_engine()
 
 
-def whole_weights(engine: Engine) -> dict[str, torch.Tensor]:
-    """On rank 0, every parameter on the CPU. All ranks must call it, since ZeRO-3 has to gather them."""
-    weights = {}
-    for name, parameter in engine.module.named_parameters():
-        with deepspeed.zero.GatheredParameters([parameter]):
+def changing_names(model: torch.nn.Module) -> list[str]:
+    """The parameters and buffers that training changes."""
+    persistent = model.state_dict().keys()
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    return trained + [name for name, _ in model.named_buffers() if name in persistent]
+
+
+def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
+
+
+def whole_weights(engine: Engine, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """On rank 0, copies on the CPU. All ranks must call it, since ZeRO-3 has to gather them."""
+    tensors, weights = _tensors(engine.module), {}
+    for name in names:
+        with deepspeed.zero.GatheredParameters([tensors[name]]):
             if engine.global_rank == 0:
-                weights[name] = parameter.detach().to("cpu", copy=True)
+                weights[name] = tensors[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return weights
+
+
+@torch.no_grad()
+def restore(engine: Engine, file: Path) -> None:
+    """Put back what `whole_weights` gave, before the first step."""
+    tensors = _tensors(engine.module)
+    for name, saved in load_file(file).items():
+        with deepspeed.zero.GatheredParameters([tensors[name]], modifier_rank=0):
+            tensors[name].copy_(saved)
+        if engine.zero_optimization_stage() and tensors[name].requires_grad:
+            safe_set_full_fp32_param(tensors[name], saved.to(engine.device))  # ZeRO steps a copy of its own

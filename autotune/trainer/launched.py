@@ -1,18 +1,23 @@
 """Trains a recipe in processes that `torchrun` or `deepspeed` started. Needs neither Ray nor Optuna."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from torch import distributed
 
 from autotune.core.budget import parse_budget
+from autotune.core.devices import find_devices
 from autotune.core.errors import InputError, RunError
 from autotune.core.ledger import process_start
 from autotune.cost.flops import affordable_steps
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
-from autotune.recipe.job import FINAL_SCORINGS, Job, Outcome
+from autotune.recipe.job import final_job
 from autotune.recipe.model import Recipe
+from autotune.tasks.base import Evaluation, Request, Subject
+from autotune.tasks.catalogue import LOOP, OWN, kind_of
+from autotune.tasks.user_task import read_task
 from autotune.trainer.group import process_group
 from autotune.trainer.run import run_job
 
@@ -20,26 +25,46 @@ from autotune.trainer.run import run_job
 _LAUNCHER_SECONDS = 6.0
 
 
-def train_launched(recipe_path: Path, out: Path) -> Outcome | None:
-    """Runs the recipe as it stands. Rank 0 gets the outcome."""
+def train_launched(recipe_path: Path, out: Path, task: str | None = None) -> Evaluation | None:
+    """Runs the recipe as it stands. Rank 0 gets the test score."""
     recipe = Recipe.load(recipe_path)
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     if ranks != recipe.layout.dp:
         raise InputError(f"The recipe has {recipe.layout.dp} rank(s), but {ranks} started. Launch as many as it has.")
     if out.exists():
         raise InputError(f"{out} already exists, and a run never overwrites anything. Name a new folder.")
-    corpus = survey(recipe.data.sources)
-    store = prepare(corpus, recipe.data.tokenizer)
-    recipe = recipe.replace(data=recipe.data.model_copy(update={"fingerprint": corpus.fingerprint}))
+    subject = _subject(recipe, task)
+    recipe = recipe.replace(data=recipe.data.model_copy(update={"fingerprint": subject.fingerprint}))
     budget = parse_budget(recipe.budget).on(ranks if recipe.layout.device == "cuda" else 0)
     if not budget.is_time:
-        recipe = recipe.replace(steps=min(recipe.steps, affordable_steps(recipe, store, budget.amount)))
+        recipe = recipe.replace(steps=min(recipe.steps, affordable_steps(recipe, subject, budget.amount)))
     seconds = budget.amount - _LAUNCHER_SECONDS if budget.is_time else None
     with process_group(recipe.layout.device, rank, ranks):
         distributed.barrier()  # every rank has seen that the folder is new
         if rank == 0:
             recipe.save(out / "recipe.yaml")
-        outcome = run_job(Job(recipe, store.folder, seconds, FINAL_SCORINGS, out / "model"), process_start())
+        job = replace(final_job(recipe, subject), seconds=seconds, save_to=out / "model")
+        outcome = run_job(job, subject, process_start())
     if outcome.status != "finished":
         raise RunError(f"The run {outcome.status}: {outcome.error}.")
-    return outcome if rank == 0 else None
+    return Evaluation(subject.metric.name, outcome.scores["test"], "test") if rank == 0 else None
+
+
+def _subject(recipe: Recipe, task: str | None) -> Subject:
+    kind, data = kind_of(recipe.task, recipe.model.name), recipe.data
+    if kind is LOOP:
+        raise InputError("This recipe is for your own loop. Run it with autotune.train(recipe, trainable=...).")
+    devices = find_devices(None if recipe.layout.device == "cuda" else 0)
+    seq_len = recipe.seq_len if recipe.seq_len > 1 else None
+    request = Request(data.sources, data.columns, recipe.model.name, data.tokenizer, seq_len, devices)
+    more: tuple[object, ...] = ()
+    if kind.on_tokens:
+        more = (prepare(survey(data.sources, columns=data.columns), str(data.tokenizer)),)
+    elif kind is OWN:
+        if task is None:
+            raise InputError(
+                f"This recipe is for your own task, and a recipe never runs code. Add --task {recipe.task}."
+            )
+        more = *read_task(task), recipe.parameters
+    subject: Subject = kind.module.open_subject(request, *more)
+    return subject

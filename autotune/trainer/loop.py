@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from autotune.trainer.engine import Engine
 from autotune.trainer.pace import Pace
@@ -19,7 +20,7 @@ class Step:
 
 
 def train_steps(
-    engine: Engine, batches: Iterator[tuple[Tensor, ...]], lr_factor: Callable[[float], float], pace: Pace
+    engine: Engine, batches: Iterator[tuple[Any, ...]], lr_factor: Callable[[float], float], pace: Pace
 ) -> Iterator[Step]:
     """Yields after each optimizer step, until the allowance is spent. All ranks see the same steps."""
     peaks = [group["lr"] for group in engine.optimizer.param_groups]

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median
 
-from autotune.cost.speed import SCORING_SHARE
-
 _RECENT_STEPS = 30
 
 
@@ -18,7 +16,7 @@ class Pace:
         scoring_steps: float = 0.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`scoring_steps` is the held-out text to be scored before the deadline, measured in batches."""
+        """`scoring_steps` is the time to keep for scoring before the deadline, measured in steps."""
         self._steps = steps
         self._deadline = deadline
         self._scoring_steps = scoring_steps
@@ -43,7 +41,7 @@ class Pace:
         # The first step says nothing of the rest, so there is always a second.
         if self._deadline is not None and self._done > 1:
             step = median(self._recent)  # one stall is no reason to set more aside for scoring
-            end = self._deadline - SCORING_SHARE * self._scoring_steps * step
+            end = self._deadline - self._scoring_steps * step
             if now + step > end:
                 return 1.0
             spent = max(spent, (now + step / 2 - self._started) / (end - self._started))

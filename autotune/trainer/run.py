@@ -9,34 +9,43 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from safetensors.torch import save_file
 from torch import distributed
 
 from autotune.core.errors import RunError
 from autotune.cost.flops import Workload, scored_tokens, scoring_flops
-from autotune.data.tokens import IGNORED, HeldOut, TokenStore
-from autotune.nn.scoring import total_bits
+from autotune.nn.batches import to_device
 from autotune.recipe.job import Job, Outcome
 from autotune.recipe.model import Recipe
-from autotune.tasks.saved import save_model
-from autotune.trainer.engine import Engine, open_engine, whole_weights
+from autotune.tasks.base import Batch, Subject
+from autotune.tasks.saved import new_model_folder
+from autotune.trainer.engine import Engine, changing_names, open_engine, restore, whole_weights
 from autotune.trainer.group import local_device
 from autotune.trainer.loop import train_steps
 from autotune.trainer.pace import Pace
+from autotune.trainer.scoring import score, share_buffers
 from autotune.trainer.watch import Watch
 
-_SLOW_DISK_BYTES_PER_SECOND = 50e6
+_SLOW_DISK_BYTES_PER_SECOND = 100e6
 _STEPS_TO_LEARN_SOMETHING = 8
 
 
-def run_job(job: Job, started: float | None = None) -> Outcome:
+def run_job(job: Job, subject: Subject, started: float | None = None) -> Outcome:
     """Every rank of a process group calls this. `started` is when the job's time began to count."""
     started = time.monotonic() if started is None else started
-    recipe, store, leads = job.recipe, TokenStore(job.tokens), distributed.get_rank() == 0
-    with open_engine(recipe, local_device(recipe.layout.device)) as engine:
-        watch = Watch(job.curve_to if leads else None)
-        batches = device_batches(recipe, store, engine.device, distributed.get_rank())
+    recipe, rank = job.recipe, distributed.get_rank()
+    with open_engine(recipe, subject, local_device(recipe.layout.device)) as engine:
         setup_seconds = time.monotonic() - started
-        for step in train_steps(engine, batches, recipe.stack.lr_factor, _pace(job, store, started)):
+        with subject.untouched(engine.module):
+            before = {name: score(engine, subject, recipe, each) for name, each in job.scorings_before.items()}
+        scoring_seconds = time.monotonic() - started - setup_seconds
+        if job.start:
+            restore(engine, job.start.weights)
+        if rank:
+            torch.manual_seed(recipe.seed + 7919 * rank)  # equal weights, but other dropout and augmentation
+        batches = device_batches(recipe, subject, engine.device, rank, job.start.tokens if job.start else 0)
+        watch = Watch(None if rank else job.curve_to)
+        for step in train_steps(engine, batches, recipe.stack.lr_factor, _pace(job, subject, started)):
             watch.see(step)
             if watch.divergence:
                 break
@@ -44,13 +53,15 @@ def run_job(job: Job, started: float | None = None) -> Outcome:
             "diverged" if watch.divergence else "finished",
             error=watch.divergence,
             steps=watch.steps,
-            flops=watch.steps * Workload.of(recipe).step_flops,
+            flops=watch.steps * Workload.of(recipe, subject).step_flops,
             setup_seconds=setup_seconds,
             step_seconds=watch.step_seconds,
             first_losses=tuple(watch.first_losses),
+            scores=before,
+            scoring_seconds=scoring_seconds,
         )
         if outcome.status == "finished":
-            outcome = _finish(job, store, engine, outcome)
+            outcome = _finish(job, subject, engine, outcome)
     return replace(outcome, seconds=time.monotonic() - started)
 
 
@@ -64,60 +75,60 @@ def warm_up(kind: str) -> None:
 
 
 def device_batches(
-    recipe: Recipe, store: TokenStore, device: torch.device, rank: int
-) -> Iterator[tuple[torch.Tensor, ...]]:
-    for batch in store.batches(recipe.seq_len, recipe.layout.micro_batch, recipe.seed, rank, recipe.layout.dp):
-        yield tuple(torch.from_numpy(part).to(device, non_blocking=True) for part in batch)
+    recipe: Recipe, subject: Subject, device: torch.device, rank: int, seen_tokens: int = 0
+) -> Iterator[Batch]:
+    layout, skip = recipe.layout, seen_tokens // recipe.seq_len
+    for batch in subject.batches(recipe.seq_len, layout.micro_batch, recipe.seed, rank, layout.dp, skip):
+        yield recipe.stack.augment(to_device(batch, device))
 
 
-def _pace(job: Job, store: TokenStore, started: float) -> Pace:
+def _pace(job: Job, subject: Subject, started: float) -> Pace:
     recipe = job.recipe
     if job.seconds is None:
         return Pace(recipe.steps)
-    saving = 4 * recipe.architecture.weights / _SLOW_DISK_BYTES_PER_SECOND if job.save_to else 0.0
-    scoring_steps = scored_tokens(recipe.seq_len, store, job.scorings) / recipe.batch_tokens
+    footprint = subject.footprint(recipe.blueprint)
+    saving = 4 * footprint.trained_weights / _SLOW_DISK_BYTES_PER_SECOND if job.save_to or job.keep_at else 0.0
+    scoring_steps = footprint.scoring_share * scored_tokens(subject, recipe.seq_len, job.scorings) / recipe.batch_tokens
     return Pace(recipe.steps, started + job.seconds - saving, scoring_steps)
 
 
-def _finish(job: Job, store: TokenStore, engine: Engine, trained: Outcome) -> Outcome:
+def _finish(job: Job, subject: Subject, engine: Engine, trained: Outcome) -> Outcome:
     # Saving comes first: if time runs out, a model without a score is worth more than the reverse.
-    began = time.monotonic()
-    if job.save_to:
-        weights = whole_weights(engine)
-        if distributed.get_rank() == 0:
-            save_model(weights, job.recipe.architecture, job.tokens, job.save_to)
+    began, recipe = time.monotonic(), job.recipe
+    share_buffers(engine.module)
+    _save(job, subject, engine)
     saved = time.monotonic()
-    engine.eval()
-    texts = {name: scoring.text(store) for name, scoring in job.scorings.items()}
-    scores = {name: _bits_per_byte(engine, job.recipe, text) for name, text in texts.items()}
-    flops = scoring_flops(job, store)
-    if any(_learnt_nothing(job, trained, score, texts[name]) for name, score in scores.items()):
+    scores = {name: score(engine, subject, recipe, scoring) for name, scoring in job.scorings.items()}
+    flops = scoring_flops(job, subject)
+    if any(_learnt_nothing(job, subject, trained, name, value) for name, value in scores.items()):
         trained, scores = replace(trained, status="diverged", error="it ended no better than guessing"), {}
     return replace(
         trained,
-        scores=scores,
+        scores=trained.scores | scores,
         flops=(trained.flops or 0.0) + flops,
-        scored_tokens=scored_tokens(job.recipe.seq_len, store, job.scorings),
+        scored_tokens=scored_tokens(subject, recipe.seq_len, job.scorings, job.scorings_before),
         scoring_flops=flops,
         saving_seconds=saved - began,
-        scoring_seconds=time.monotonic() - saved,
+        scoring_seconds=trained.scoring_seconds + time.monotonic() - saved,
     )
 
 
-def _learnt_nothing(job: Job, trained: Outcome, score: float, text: HeldOut) -> bool:
+def _save(job: Job, subject: Subject, engine: Engine) -> None:
+    recipe, leads = job.recipe, distributed.get_rank() == 0
+    if job.keep_at:
+        weights = whole_weights(engine, changing_names(engine.module))
+        if leads:
+            save_file(weights, job.keep_at)
+    if job.save_to:
+        weights = whole_weights(engine, subject.saved_names(engine.module))
+        if leads:
+            with new_model_folder(job.save_to, recipe.task, recipe.model.name) as folder:
+                subject.save(engine.module, weights, recipe.blueprint, folder)
+
+
+def _learnt_nothing(job: Job, subject: Subject, trained: Outcome, name: str, value: float) -> bool:
     """A rate that is far too high can also leave a model dead, guessing evenly with a finite loss."""
-    guessing = math.log2(job.recipe.model.vocab_size) * (text.targets != IGNORED).sum() / text.size
-    return not math.isfinite(score) or (trained.steps >= _STEPS_TO_LEARN_SOMETHING and score > 0.999 * guessing)
-
-
-def _bits_per_byte(engine: Engine, recipe: Recipe, text: HeldOut) -> float:
-    rank, ranks, rows = distributed.get_rank(), recipe.layout.dp, recipe.layout.micro_batch
-    inputs, targets = text.windows(recipe.seq_len)
-    passes = math.ceil(math.ceil(len(inputs) / ranks) / rows)
-    bits = total_bits(engine, inputs[rank::ranks], targets[rank::ranks], rows, engine.device)
-    if recipe.layout.zero == 3 and math.ceil(len(inputs[rank::ranks]) / rows) < passes:
-        # ZeRO-3 gathers weights in every forward pass, so all ranks must make as many.
-        total_bits(engine, inputs[:1, :1], 0 * targets[:1, :1] + IGNORED, 1, engine.device)
-    total = torch.tensor(bits, dtype=torch.float64, device=engine.device)
-    distributed.all_reduce(total)
-    return total.item() / text.size
+    guessing = subject.guessing(job.recipe.blueprint, job.scorings[name])
+    if not math.isfinite(value) or guessing is None or trained.steps < _STEPS_TO_LEARN_SOMETHING:
+        return not math.isfinite(value)
+    return not subject.metric.beats(value, guessing) or math.isclose(value, guessing, rel_tol=1e-3)

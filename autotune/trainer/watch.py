@@ -12,9 +12,9 @@ from autotune.trainer.loop import Step
 _FIRST_LOSSES = 20
 _CURVE_POINTS = 500
 _LONGEST_SILENCE = 30.0
-# An untrained model guesses evenly. Staying at twice its loss is no passing spike.
-_HOPELESS = 2.0
+# Staying at twice the first steps' loss is no passing spike.
 _PATIENCE = 10
+_LEAST_RISE = 1.0  # a pretrained model's first loss can be near zero
 
 
 class Watch:
@@ -41,7 +41,8 @@ class Watch:
         self.steps, self._last = step.number, now
         if len(self.first_losses) < _FIRST_LOSSES:
             self.first_losses.append(step.loss)
-        hopeless = step.loss > _HOPELESS * self.first_losses[0]
+        first = self.first_losses[0]
+        hopeless = step.loss > first + max(abs(first), _LEAST_RISE)
         self._hopeless_steps = self._hopeless_steps + 1 if hopeless else 0
         if not math.isfinite(step.loss) or self._hopeless_steps >= _PATIENCE:
             self.divergence = f"the loss went from {self.first_losses[0]:.3g} to {step.loss:.3g} by step {step.number}"

@@ -11,13 +11,16 @@ from pathlib import Path
 from autotune.core.devices import find_devices
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
-from autotune.recipe.job import Job, Scoring
+from autotune.recipe.job import Job
 from autotune.recipe.model import Data
 from autotune.search.planner import Planner
 from autotune.search.problem import Settings
+from autotune.space.dimensions import Dimensions
 from autotune.space.formula import Formula
 from autotune.space.space import Space
-from autotune.tasks.shapes import nearest_shape
+from autotune.tasks.base import Scoring
+from autotune.tasks.lm import DecoderSubject
+from autotune.tasks.sizes import nearest_size
 from autotune.trainer.group import process_group
 from autotune.trainer.run import run_job
 from reports.live.runs import machine
@@ -29,10 +32,10 @@ PARAMS = 25_000
 
 
 def loss(planner: Planner, tokens: int, settings: Settings) -> float:
-    recipe = planner.recipe(nearest_shape(planner.shapes, PARAMS), tokens, settings, planner.system)
+    recipe = planner.recipe(nearest_size(planner.sizes, PARAMS), tokens, settings, planner.system)
     assert recipe is not None
     with process_group("cpu"):
-        return run_job(Job(recipe, planner.store.folder, scorings={"all": Scoring("validation")})).scores["all"]
+        return run_job(Job(recipe, scorings={"all": Scoring("validation")}), planner.subject).scores["all"]
 
 
 def branch(planner: Planner, tokens: int, decay: float) -> float:
@@ -43,8 +46,9 @@ def branch(planner: Planner, tokens: int, decay: float) -> float:
 
 def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store, devices = prepare(survey([]), "bpe-2048"), find_devices(0, 1)
-    planners = [Planner(store, Data(tokenizer="bpe-2048"), devices, Space(), Formula(), False, seed) for seed in SEEDS]
+    subject, devices = DecoderSubject(prepare(survey([]), "bpe-2048")), find_devices(0, 1)
+    space = Dimensions(Space(), subject.traits, subject.rules)
+    planners = [Planner(subject, Data(tokenizer="bpe-2048"), devices, space, Formula(), False, seed) for seed in SEEDS]
     separate = [statistics.fmean(loss(planner, tokens, {}) for planner in planners) for tokens in HORIZONS]
     losses = {"Separate runs": (1.0, separate)}
     for decay in DECAYS:

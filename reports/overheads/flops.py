@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import autotune
 from autotune.core.journal import read_journal
 from autotune.nn.decoder import Decoder
+from autotune.nn.roles import parameter_roles
 from reports.live.runs import machine
 
 RUNS = [
@@ -26,7 +27,7 @@ def counted(recipe: autotune.Recipe, steps: int, scored_tokens: int) -> float:
     with torch.device("meta"):
         model = Decoder(recipe.architecture)
         batch = torch.zeros(recipe.layout.sequences, recipe.seq_len, dtype=torch.long)
-    optimizer = recipe.stack.optimizer.build(model.parameter_roles(), recipe.lr, recipe.weight_decay, recipe.stack)
+    optimizer = recipe.stack.optimizer.build(parameter_roles(model), recipe.lr, recipe.weight_decay, recipe.stack)
     for group in optimizer.param_groups:
         group["fused"] = False
     with FlopCounterMode(display=False) as step:

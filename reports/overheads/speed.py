@@ -15,9 +15,9 @@ import torch
 from autotune.core.layout import Layout
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
-from autotune.data.tokens import TokenStore
 from autotune.recipe.job import Job
 from autotune.recipe.model import Data, Recipe
+from autotune.tasks.lm import TRAITS, DecoderSubject
 from autotune.tasks.shapes import Shape
 from autotune.techniques.stack import formula_settings
 from autotune.trainer.engine import build
@@ -30,11 +30,11 @@ SIZES = [(32, 2, 1024, 12), (96, 3, 2048, 5), (192, 5, 2048, 3)]
 PAIRS = 31
 
 
-def plain_step_seconds(recipe: Recipe, store: TokenStore) -> float:
+def plain_step_seconds(recipe: Recipe, subject: DecoderSubject) -> float:
     """The same model, optimizer and batches, with no DeepSpeed, schedule or bookkeeping."""
     device = torch.device("cpu")
-    model, optimizer = build(recipe, device)
-    batches, ends = device_batches(recipe, store, device, 0), []
+    model, optimizer = build(recipe, subject, device)
+    batches, ends = device_batches(recipe, subject, device, 0), []
     for _ in range(recipe.steps):
         model(*next(batches)).backward()
         optimizer.step()
@@ -44,9 +44,9 @@ def plain_step_seconds(recipe: Recipe, store: TokenStore) -> float:
     return (later[-1] - later[0]) / (len(later) - 1)
 
 
-def trainer_step_seconds(recipe: Recipe, store: TokenStore) -> float:
+def trainer_step_seconds(recipe: Recipe, subject: DecoderSubject) -> float:
     with process_group("cpu"):
-        return run_job(Job(recipe, store.folder)).step_seconds or 0.0
+        return run_job(Job(recipe), subject).step_seconds or 0.0
 
 
 def help_seconds() -> float:
@@ -58,21 +58,21 @@ def help_seconds() -> float:
 def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     helps = [help_seconds() for _ in range(20)]
-    store, rows = prepare(survey([]), "bpe-2048"), []
+    subject, rows = DecoderSubject(prepare(survey([]), "bpe-2048")), []
     for width, layers, batch, steps in SIZES:
         recipe = Recipe(
             budget="1m",
             data=Data(tokenizer="bpe-2048"),
-            model=Shape(width=width, layers=layers, heads=width // 32, vocab_size=store.vocab_size),
+            model=Shape(width=width, layers=layers, heads=width // 32, vocab_size=subject.store.vocab_size),
             seq_len=64,
             batch_tokens=batch,
             lr=0.02,
             weight_decay=0.05,
             steps=steps,
-            techniques=formula_settings(),
+            techniques=formula_settings(TRAITS),
             layout=Layout(micro_batch=batch // 64),
         )
-        pairs = [(plain_step_seconds(recipe, store), trainer_step_seconds(recipe, store)) for _ in range(PAIRS)]
+        pairs = [(plain_step_seconds(recipe, subject), trainer_step_seconds(recipe, subject)) for _ in range(PAIRS)]
         low, middle, high = statistics.quantiles([plain / ours for plain, ours in pairs], n=4)
         step = 1e3 * statistics.median(plain for plain, _ in pairs)
         rows.append(f"| {recipe.model.params:,} | {batch} | {step:.0f} | {middle:.1%} | {low:.1%} to {high:.1%} |")

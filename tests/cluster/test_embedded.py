@@ -7,7 +7,7 @@ from autotune.cluster.embedded import ray_session, usable_devices
 from autotune.core.devices import Devices, Gpu
 from autotune.core.errors import InputError
 from autotune.recipe.job import Job
-from tests.support import make_recipe
+from tests.support import as_subject, make_recipe
 
 
 def test_each_worker_gets_its_own_gpu_and_nothing_is_left_behind(tmp_path, store):
@@ -19,10 +19,10 @@ def test_each_worker_gets_its_own_gpu_and_nothing_is_left_behind(tmp_path, store
 
         from autotune.cluster.pool import open_pool
 
-        with open_pool(devices, tmp_path) as pool:
+        with open_pool(devices, tmp_path, as_subject(store)) as pool:
             told = pool.wait_until_warm()
             assert "GPU" not in ray.available_resources()
-            outcome = pool.run(Job(make_recipe(layout={"device": "cuda"}), store.folder))
+            outcome = pool.run(Job(make_recipe(layout={"device": "cuda"})))
             started = set(psutil.Process().children(recursive=True)) - earlier
         with ray_session(devices, tmp_path):
             pass

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from autotune.cluster.embedded import ray_session
 from autotune.core.devices import Devices
-from autotune.recipe.job import FINAL_SCORINGS, Job
+from autotune.recipe.job import FINAL_SCORINGS, Job, Start
 from autotune.search.controller import Controller
 from autotune.search.ladder import Ladder
 from autotune.search.study import open_study
-from tests.support import make_ledger, make_planner, make_recipe
+from tests.support import as_subject, make_ledger, make_planner, make_recipe
 
 OPTIMIZERS = {
     # A large eps keeps Adam from hiding a wrong gradient scale.
@@ -31,12 +31,12 @@ OPTIMIZERS = {
 
 
 @pytest.fixture(scope="module")
-def pool(tmp_path_factory):
+def pool(tmp_path_factory, store):
     logs = tmp_path_factory.mktemp("logs")
     with ray_session(Devices(2), logs):
         from autotune.cluster.pool import open_pool
 
-        with open_pool(Devices(2), logs) as pool:
+        with open_pool(Devices(2), logs, as_subject(store)) as pool:
             pool.wait_until_warm()
             yield pool
 
@@ -49,7 +49,7 @@ def worker_processes():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_two_ranks_match_one_at_every_zero_stage(pool, store, tmp_path, name, zero):
     one, two = (
-        pool.run(Job(make_recipe(OPTIMIZERS[name], layout), store.folder, None, FINAL_SCORINGS, tmp_path / folder))
+        pool.run(Job(make_recipe(OPTIMIZERS[name], layout), None, FINAL_SCORINGS, tmp_path / folder))
         for folder, layout in {"one": {}, "two": {"dp": 2, "zero": zero, "micro_batch": 2, "grad_accum": 2}}.items()
     )
     assert (one.status, two.status) == ("finished", "finished"), two.error
@@ -62,24 +62,33 @@ def test_two_ranks_match_one_at_every_zero_stage(pool, store, tmp_path, name, ze
 @pytest.mark.parametrize("zero", range(4))
 def test_two_ranks_match_one_in_bf16(pool, store, zero):
     one, two = (
-        pool.run(Job(make_recipe({"precision": "bf16"}, layout), store.folder))
+        pool.run(Job(make_recipe({"precision": "bf16"}, layout)))
         for layout in ({}, {"dp": 2, "zero": zero, "micro_batch": 4})
     )
     assert two.first_losses == pytest.approx(one.first_losses, rel=0.01), two.error
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_a_job_goes_on_from_the_weights_that_another_kept(pool, tmp_path, zero):
+    layout = {"dp": 2, "zero": zero, "micro_batch": 4}
+    first = pool.run(Job(make_recipe(layout=layout), scorings=FINAL_SCORINGS, keep_at=tmp_path / "kept"))
+    still = make_recipe(layout=layout, lr=1e-9, steps=2)
+    second = pool.run(Job(still, scorings=FINAL_SCORINGS, start=Start(tmp_path / "kept", 1280)))
+    assert second.scores == pytest.approx(first.scores, abs=1e-4), second.error
 
 
 def test_zero_3_scores_when_the_ranks_have_unequal_shares(pool, store):
     text = store.held_out["test"]
     seq_len = next(length for length in range(100, 400) if text.padded_tokens(length) // length % 2)
     one, two = (
-        pool.run(Job(make_recipe(layout=layout, seq_len=seq_len, steps=2), store.folder, scorings=FINAL_SCORINGS))
+        pool.run(Job(make_recipe(layout=layout, seq_len=seq_len, steps=2), scorings=FINAL_SCORINGS))
         for layout in ({"micro_batch": 2}, {"dp": 2, "zero": 3, "micro_batch": 1})
     )
     assert two.scores == pytest.approx(one.scores, abs=1e-3), two.error
 
 
 def test_everything_listens_and_talks_on_loopback_only(pool, store):
-    job = Job(make_recipe(layout={"dp": 2}, steps=300), store.folder)
+    job = Job(make_recipe(layout={"dp": 2}, steps=300))
     running = threading.Thread(target=pool.run, args=(job,))
     running.start()
     addresses = set()
@@ -115,10 +124,14 @@ def test_a_trial_may_have_several_ranks(pool, store, tmp_path):
 
 
 def test_a_crashed_trial_is_recorded_and_the_search_goes_on(pool, store, tmp_path):
-    def lose_the_data(trial):
-        return replace(trial, job=replace(trial.job, tokens=tmp_path / "gone")) if trial.name == "trial-0" else trial
+    def spoil(trial):
+        return (
+            replace(trial, job=replace(trial.job, start=Start(tmp_path / "gone", 0)))
+            if trial.name == "trial-0"
+            else trial
+        )
 
-    controller, _ = search(pool, store, tmp_path, {}, lose_the_data)
+    controller, _ = search(pool, store, tmp_path, {}, spoil)
     assert [failure.status for failure in controller.failures] == ["crashed"]
     assert "gone" in controller.failures[0].error
     assert controller.finished > 1
@@ -128,7 +141,7 @@ def test_a_crashed_trial_is_recorded_and_the_search_goes_on(pool, store, tmp_pat
 def test_a_dead_or_hung_rank_fails_its_job_and_the_pool_recovers(pool, store, blow, status):
     from autotune.cluster.pool import Deadline
 
-    short = Job(make_recipe(layout={"dp": 2}), store.folder)
+    short = Job(make_recipe(layout={"dp": 2}))
     expected = pool.run(short)
     threading.Timer(1.0, os.kill, (worker_processes()[0].pid, blow)).start()
     now = time.monotonic()

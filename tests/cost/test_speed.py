@@ -8,7 +8,8 @@ from tests.support import make_recipe
 
 def workload(width, rows):
     shape = Shape(width=width, layers=2, heads=2, vocab_size=264)
-    return Workload.of(make_recipe(layout={"micro_batch": rows}, model=shape))
+    recipe = make_recipe(layout={"micro_batch": rows}, model=shape)
+    return Workload(recipe.architecture.footprint, recipe.stack, recipe.layout)
 
 
 def test_one_measurement_moves_every_prediction():

@@ -13,7 +13,7 @@ from tests.support import make_ledger, make_planner
 
 def choose(store, tmp_path, machine, pins=(), allowance=1e13):
     planner, ledger = make_planner(store, pins, Devices(2, cpu_has_bf16=True)), make_ledger(tmp_path, 1e14)
-    recipe_on = partial(planner.recipe, planner.shapes[3], 1e6, {})
+    recipe_on = partial(planner.recipe, planner.sizes[3], 1e6, {})
     Gauge(planner, ledger, lambda job: machine(job.recipe)).choose_system(recipe_on, allowance)
     return recipe_on(planner.system), ledger
 

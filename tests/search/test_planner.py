@@ -1,12 +1,13 @@
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from autotune.core.devices import Devices, Gpu
 from autotune.core.errors import InputError
 from autotune.cost.flops import Workload
+from autotune.data.tokens import HeldOut
 from autotune.search.ladder import Ladder
-from autotune.space.formula import MOST_EPOCHS
 from tests.support import make_planner
 
 
@@ -16,12 +17,14 @@ def h100s(count):
 
 def corpus_of(tokens, vocab_size=65536):
     """Planning reads only a corpus's sizes."""
-    held_out = dict.fromkeys(("validation", "test"), range(250_000))
-    return SimpleNamespace(train_tokens=int(tokens), vocab_size=vocab_size, held_out=held_out)
+    held_out = dict.fromkeys(("validation", "test"), HeldOut(*np.zeros((2, 250_000), int), 1e6))
+    return SimpleNamespace(
+        train_tokens=int(tokens), vocab_size=vocab_size, held_out=held_out, fingerprint="", tokenizer=""
+    )
 
 
 def formula_recipe(planner, allowance):
-    shape = planner.final_shape(allowance)
+    shape = planner.final_size(allowance)
     return planner.recipe(shape, planner.tokens_for(shape, {}, planner.system, allowance), {}, planner.system)
 
 
@@ -37,7 +40,7 @@ def test_a_model_too_large_for_one_card_is_sharded_and_one_too_large_for_all_is_
     planner = make_planner(corpus_of(1e12), {"params": "7B"}, h100s(8), timed=True)
     assert formula_recipe(planner, 86400).layout.zero > 0
     with pytest.raises(InputError, match="does not fit"):
-        make_planner(corpus_of(1e12), {"params": "70B"}, h100s(8), timed=True).final_shape(86400)
+        make_planner(corpus_of(1e12), {"params": "70B"}, h100s(8), timed=True).final_size(86400)
 
 
 def test_a_larger_budget_buys_a_larger_model_and_is_spent_in_full():
@@ -46,14 +49,14 @@ def test_a_larger_budget_buys_a_larger_model_and_is_spent_in_full():
     sizes = [recipe.model.params for recipe in recipes.values()]
     assert sizes == sorted(set(sizes))
     for flops, recipe in recipes.items():
-        assert recipe.steps * Workload.of(recipe).step_flops == pytest.approx(flops, rel=0.03)
+        assert recipe.steps * Workload.of(recipe, planner.subject).step_flops == pytest.approx(flops, rel=0.03)
 
 
 def test_small_data_caps_both_the_model_and_the_epochs(store):
     planner = make_planner(store)
     recipe = formula_recipe(planner, 1e20)
     assert recipe.model.params < store.train_tokens
-    assert recipe.tokens == pytest.approx(MOST_EPOCHS * store.train_tokens, rel=0.01)
+    assert recipe.tokens == pytest.approx(planner.epochs * store.train_tokens, rel=0.01)
     assert planner.useful_cost() < 1e13
 
 
@@ -70,7 +73,7 @@ def test_small_data_caps_both_the_model_and_the_epochs(store):
 def test_pinned_settings_hold_in_the_final_run_and_in_every_trial(pins):
     planner = make_planner(corpus_of(1e9, 264), pins)
     ladder = Ladder(planner, 2e13, lambda _: 1e14)
-    trials = [planner.recipe(ladder.shape(s), s.tokens, {}, ladder.system(s)) for s in ladder.trial_scales()]
+    trials = [planner.recipe(ladder.size(s), s.tokens, {}, ladder.system(s)) for s in ladder.trial_scales()]
     assert len(trials) > 3
     for recipe in (formula_recipe(planner, 1e14), *trials):
         values = dict(recipe) | recipe.techniques | {f"layout.{name}": value for name, value in recipe.layout}
@@ -125,3 +128,13 @@ def test_scoring_costs_a_trial_under_a_tenth():
     assert len(subsets) == 1
     for scale in ladder.trial_scales():
         assert sum(each.most_tokens for each in ladder.scorings(scale).values()) / 3 < scale.tokens / 10
+
+
+def test_max_params_caps_the_whole_model_and_the_rest_goes_on_tokens():
+    free, capped = (
+        formula_recipe(make_planner(corpus_of(1e12, 4096), pins), 1e17) for pins in ({}, {"max_params": "5M"})
+    )
+    assert 3e6 < capped.architecture.weights <= 5e6 < free.architecture.weights
+    assert capped.tokens > 2 * free.tokens
+    with pytest.raises(InputError, match="Raise --max-params"):
+        make_planner(corpus_of(1e12), {"max_params": "1M"}).final_size(1e17)

@@ -1,28 +1,122 @@
 import pytest
+from optuna import distributions
+from ray import tune
 
-from autotune.core.errors import InputError
-from autotune.space.formula import DIALS, Formula, choose_tokenizer
-from autotune.space.space import read_space
-from tests.support import make_recipe
+from autotune import InputError, Space, Technique
+from autotune.search.ladder import Ladder
+from autotune.space.dimensions import Dimensions
+from autotune.space.domains import Range
+from autotune.space.formula import Formula
+from autotune.space.reading import read_space
+from autotune.tasks.catalogue import DECODER, OWN
+from autotune.tasks.rules import DIALS, Rules
+from tests.support import make_planner, make_recipe
+
+
+def dimensions(space=None, assignments=(), kind=DECODER):
+    return Dimensions(read_space(space, assignments), kind.traits, Rules(), None if kind is DECODER else 1)
 
 
 def test_settings_read_the_same_from_the_command_line_and_from_python():
     typed = read_space(None, ["params=1.5M", "lr=3e-4", "layout.zero=2", "qk-norm=off", "optimizer = AdamW"])
-    coded = read_space(
-        None, {"params": 1.5e6, "lr": 3e-4, "layout": {"zero": 2}, "qk_norm": False, "optimizer": "adamw"}
-    )
-    assert typed == coded
-    assert typed.pins == {"params": 1_500_000, "lr": 3e-4, "layout.zero": 2, "qk_norm": False, "optimizer": "adamw"}
+    assert typed == Space(params=1.5e6, lr=3e-4, layout={"zero": 2}, qk_norm=False, optimizer="adamw")
+    assert typed.settings == {"params": 1_500_000, "lr": 3e-4, "layout.zero": 2, "qk_norm": False, "optimizer": "adamw"}
 
 
 def test_a_file_narrows_and_set_wins_over_it(tmp_path):
     (tmp_path / "space.yaml").write_text("mlp: [gelu, swiglu]\nschedule: [cosine, linear]\nlr: 1e-3\n")
-    space = read_space(tmp_path / "space.yaml", ["schedule=wsd"])
+    space = dimensions(tmp_path / "space.yaml", ["schedule=wsd"])
     assert (space.options("mlp"), space.options("schedule"), space.pins["lr"]) == (("gelu", "swiglu"), ("wsd",), 1e-3)
 
 
+def test_yaml_optuna_and_ray_tune_give_one_space(tmp_path):
+    (tmp_path / "space.yaml").write_text(
+        "lr: {low: 1e-4, high: 1e-2}\n"
+        "parameters:\n"
+        "  Margin: {low: -1e-1, high: 0.5}\n"
+        "  depth: {low: 2, high: 5, step: 1}\n"
+        "  eps: [1e-5, 1e-3]\n"
+        "  width: {low: 16, high: 64, step: 16}\n"
+    )
+    optunas = Space(
+        lr=distributions.FloatDistribution(1e-4, 1e-2, log=True),
+        parameters={
+            "Margin": distributions.FloatDistribution(-0.1, 0.5),
+            "depth": distributions.IntDistribution(2, 5),
+            "eps": distributions.CategoricalDistribution([1e-5, 1e-3]),
+            "width": distributions.IntDistribution(16, 64, step=16),
+        },
+    )
+    tunes = Space(
+        lr=tune.loguniform(1e-4, 1e-2),
+        parameters={
+            "Margin": tune.uniform(-0.1, 0.5),
+            "depth": tune.randint(2, 6),
+            "eps": tune.grid_search([1e-5, 1e-3]),
+            "width": tune.qrandint(16, 64, 16),
+        },
+    )
+    assert read_space(tmp_path / "space.yaml") == optunas == tunes
+    assert tunes.settings["lr"] == Range(1e-4, 1e-2, log=True)
+    assert [tunes.parameters["width"].nearest(each) for each in (0, 41, 99)] == [16, 48, 64]
+
+
+def test_set_gives_an_own_parameter_its_type():
+    space = Space(parameters={"Depth": [1, 2], "gate": [True, False], "kind": ["a", "b"], "rate": 0.1})
+    given = read_space(space, ["depth=3", "gate=false", "kind=c", "parameters.rate=-1e-2"])
+    assert repr(given.parameters) == repr({"Depth": 3, "gate": False, "kind": "c", "rate": -0.01})
+
+
 def test_a_techniques_parameter_selects_the_technique():
-    assert read_space(None, ["adamw.beta2=0.99"]).options("optimizer") == ("adamw",)
+    assert dimensions(None, ["adamw.beta2=0.99"]).options("optimizer") == ("adamw",)
+
+
+def test_techniques_that_a_task_cannot_use_drop_out_with_the_reason():
+    space = dimensions(Space(mlp=["gelu", "swiglu"], qk_norm=True, zero_init=False, schedule="cosine"), kind=OWN)
+    assert space.dropped == {"it needs the built-in decoder": ["gelu", "swiglu", "qk_norm"]}
+    assert "mlp" not in space.choices()
+    assert space.options("schedule") == ("cosine",)
+
+
+def test_a_users_technique_is_searched_only_by_a_space_that_lists_it():
+    class Halving(Technique):
+        name, slot = "halving", "schedule"
+
+    assert dimensions(Space(techniques=[Halving])).options("schedule")[-1] == "halving"
+    assert "halving" not in dimensions().options("schedule")
+
+
+def test_a_setting_applies_only_while_its_condition_holds():
+    space = Space(
+        {"wsd.decay": {"low": 0.2, "high": 0.9}},
+        parameters={"kind": ["plain", "gated"], "gate": {"low": 0.0, "high": 1.0}},
+        conditions={"gate": 'kind == "gated"'},
+    )
+    found = dimensions(space, kind=OWN)
+    start = found.starting_point()
+    assert {"wsd.decay", "parameters.gate"} & found.active(start, 1).keys() == {"wsd.decay"}
+    other = start | {"schedule": "cosine", "parameters.kind": "gated"}
+    assert {"wsd.decay", "parameters.gate"} & found.active(other, 1).keys() == {"parameters.gate"}
+
+
+@pytest.mark.parametrize("constraint", ["batch_tokens / seq_len >= 128", lambda given: given["batch_size"] >= 128])
+def test_ranges_and_constraints_hold_in_the_formula_and_in_whatever_the_policy_asks(store, constraint):
+    space = Space(lr={"low": 1e-3, "high": 1e-2}, seq_len=[8, 24], constraints=[constraint, "mlp != 'relu2'"])
+    planner = make_planner(store, space=space)
+    ladder = Ladder(planner, 2e12, lambda _: 1e12)
+    scale = ladder.trial_scales()[-1]
+    for asked in ({}, {"lr": 5.0, "batch_tokens": 600, "seq_len": 100}):
+        recipe = planner.recipe(ladder.size(scale), scale.tokens, asked, planner.system)
+        assert 1e-3 <= recipe.lr <= 1e-2
+        assert recipe.seq_len in (8, 24)
+        assert recipe.batch_tokens / recipe.seq_len >= 128
+        assert recipe.techniques["mlp"] != "relu2"
+    assert ladder.realise(scale, {"mlp": "relu2"}) is None
+
+
+def test_a_constraint_that_nothing_meets_is_named(store):
+    with pytest.raises(InputError, match="satisfy lr < 0"):
+        make_planner(store, space=Space(constraints="lr < 0")).final_size(1e12)
 
 
 @pytest.mark.parametrize(
@@ -41,18 +135,34 @@ def test_a_techniques_parameter_selects_the_technique():
 )
 def test_bad_settings_name_their_mend(given, message):
     with pytest.raises(InputError, match=message):
-        read_space(None, given)
+        dimensions(None, given)
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"lr": {"low": 1, "high": 0.1}}, "low below high"),
+        ({"lr": {"low": 0.1, "hihg": 1}}, "'high'"),
+        ({"mlp": {"low": 1, "high": 2}}, "list of its values"),
+        ({"mlp": []}, "empty list"),
+        ({"xyzzy": [1, 2]}, "under `parameters`"),
+        ({"parameters": {"shape": [(1, 2), (3, 4)]}}, "cannot hold"),
+        ({"parameters": {"noise": tune.randn()}}, "no bounds"),
+        ({"parameters": {"lr": 0.1}}, "built-in setting"),
+        ({"conditions": {"gate": "lr > 0"}}, "Unknown parameter"),
+        ({"constraints": ["optimizer == muon"]}, "needs quotes"),
+        ({"constraints": ["open('x', 'w')"]}, "Cannot read"),
+        ({"constraints": ["lr = 3"]}, "Cannot read"),
+    ],
+)
+def test_bad_spaces_name_their_mend(space, message):
+    with pytest.raises(InputError, match=message):
+        dimensions(space)
 
 
 def test_the_formula_through_a_recipe_gives_that_recipe_at_its_own_scale():
     recipe = make_recipe(tokens=1_000_000)
-    formula, settings = Formula.through(recipe), dict(recipe.techniques)
+    formula, settings = Formula.through(recipe, Rules()), dict(recipe.techniques)
     for name in DIALS:
         settings[name] = formula.value(name, recipe.model.params, 1e6, settings)
         assert settings[name] == pytest.approx(getattr(recipe, name))
-
-
-def test_the_vocabulary_grows_with_the_budget_as_far_as_the_corpus_allows():
-    assert choose_tokenizer(1e10, 10**9) == choose_tokenizer(1e21, 10**5) == "bytes"
-    sizes = [int(choose_tokenizer(flops, 10**11).removeprefix("bpe-")) for flops in (1e12, 1e16, 1e21)]
-    assert sizes[0] < sizes[1] < sizes[2] <= 65536

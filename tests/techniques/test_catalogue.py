@@ -6,13 +6,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from autotune.cost.flops import Workload
 from autotune.nn.decoder import Decoder
+from autotune.nn.roles import parameter_roles
 from autotune.recipe.job import Job
 from autotune.recipe.model import Recipe
-from autotune.techniques.catalogue import CATALOGUE, SLOTS
+from autotune.tasks.lm import TRAITS
+from autotune.techniques.catalogue import CATALOGUE, OWN, SLOTS, lacking
 from autotune.techniques.stack import Stack
-from tests.support import ROOT, make_recipe, run_here, selecting
+from tests.support import ROOT, as_subject, make_recipe, run_here, selecting
 
-SELECTABLE = [entry for entry in CATALOGUE.values() if not entry.always]
+SELECTABLE = [entry for entry in CATALOGUE.values() if not entry.always and not lacking(entry, TRAITS)]
 every_technique = pytest.mark.parametrize("entry", SELECTABLE, ids=lambda entry: entry.name)
 # Small enough to act within ten steps.
 STRONG = {"clipping.norm": 0.05, "warmup.fraction": 0.3}
@@ -27,7 +29,7 @@ def without(entry):
 @every_technique
 def test_it_trains_and_changes_the_losses_unless_only_speed_is_at_stake(entry, store):
     on, off = (
-        run_here(Job(make_recipe(STRONG | settings), store.folder)).first_losses
+        run_here(Job(make_recipe(STRONG | settings)), store).first_losses
         for settings in (selecting(entry), without(entry))
     )
     assert on[-1] < 0.85 * on[0]
@@ -38,23 +40,24 @@ def test_it_trains_and_changes_the_losses_unless_only_speed_is_at_stake(entry, s
 
 
 def test_bf16_really_lowers_the_precision(store):
-    low, high = (run_here(Job(make_recipe({"precision": each}), store.folder)) for each in ("bf16", "fp32"))
+    low, high = (run_here(Job(make_recipe({"precision": each})), store) for each in ("bf16", "fp32"))
     assert low.first_losses != pytest.approx(high.first_losses, rel=1e-5)
 
 
 @every_technique
-def test_its_flops_are_what_torch_counts(entry):
+def test_its_flops_are_what_torch_counts(entry, store):
     recipe = make_recipe(selecting(entry))
     with torch.device("meta"):
         model = Decoder(recipe.architecture)
         tokens = torch.zeros(recipe.layout.sequences, recipe.seq_len, dtype=torch.long)
-    optimizer = recipe.stack.optimizer.build(model.parameter_roles(), 0.01, 0.1, recipe.stack)
+    optimizer = recipe.stack.optimizer.build(parameter_roles(model), 0.01, 0.1, recipe.stack)
     for group in optimizer.param_groups:
         group["fused"] = False
     with FlopCounterMode(display=False) as counter:
         model(tokens, tokens).backward()
         optimizer.step()
-    assert Workload.of(recipe).step_flops == counter.get_total_flops()
+    assert Workload.of(recipe, as_subject(store)).step_flops == counter.get_total_flops()
+    assert recipe.architecture.weights == sum(each.numel() for each in model.parameters())
 
 
 @every_technique
@@ -74,5 +77,6 @@ def test_a_schedule_falls_from_its_peak_to_zero_as_the_budget_is_spent(entry):
 
 
 def test_the_manual_lists_every_technique():
-    manual = (ROOT / "docs/settings.md").read_text()
-    assert [entry.name for entry in SELECTABLE if f"`{entry.name}`" not in manual] == []
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    built_in = [name for name, entry in CATALOGUE.items() if not entry.always and name not in OWN]
+    assert [name for name in built_in if f"`{name}`" not in manual] == []

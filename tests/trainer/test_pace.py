@@ -20,7 +20,7 @@ def test_without_a_deadline_the_steps_are_exact():
 
 @pytest.mark.parametrize("slowdown", [0.4, 1, 3])
 def test_decay_and_scoring_end_at_the_deadline_whatever_the_machine_does(slowdown):
-    fractions, ended = simulate(10**9, 100.0, lambda now: 0.1 * (slowdown if now > 50 else 1), scoring_steps=30)
+    fractions, ended = simulate(10**9, 100.0, lambda now: 0.1 * (slowdown if now > 50 else 1), scoring_steps=15)
     assert fractions == sorted(fractions)
     assert fractions[-1] > 0.99
     assert 97 < ended + 30 * 0.1 * slowdown / 3 <= 100
@@ -32,10 +32,10 @@ def test_a_step_limit_that_comes_first_decays_in_full():
 
 
 def test_a_slow_first_step_does_not_end_the_run():
-    fractions, _ = simulate(10**9, 20.0, lambda now: 0.1 if now else 3.0, scoring_steps=50)
+    fractions, _ = simulate(10**9, 20.0, lambda now: 0.1 if now else 3.0, scoring_steps=25)
     assert len(fractions) > 100
 
 
 def test_one_stall_does_not_set_the_rest_aside_for_scoring():
-    _, ended = simulate(10**9, 100.0, lambda now: 3.0 if 20 <= now < 20.1 else 0.1, scoring_steps=1000)
+    _, ended = simulate(10**9, 100.0, lambda now: 3.0 if 20 <= now < 20.1 else 0.1, scoring_steps=500)
     assert ended == pytest.approx(50, abs=1)

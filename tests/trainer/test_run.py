@@ -10,7 +10,7 @@ import autotune
 from autotune.recipe.job import FINAL_SCORINGS, Job
 from autotune.trainer.engine import build
 from autotune.trainer.run import device_batches
-from tests.support import make_recipe, run_here
+from tests.support import as_subject, make_recipe, run_here
 
 # A large eps keeps Adam from hiding a wrong gradient scale.
 ADAMW = {"optimizer": "adamw", "adamw.eps": 1e-3}
@@ -18,9 +18,9 @@ ADAMW = {"optimizer": "adamw", "adamw.eps": 1e-3}
 
 def plain_loop(recipe, store, clip=None):
     device = torch.device("cpu")
-    model, optimizer = build(recipe, device)
+    model, optimizer = build(recipe, as_subject(store), device)
     peaks, losses = [group["lr"] for group in optimizer.param_groups], []
-    for step, batch in zip(range(recipe.steps), device_batches(recipe, store, device, 0), strict=False):
+    for step, batch in zip(range(recipe.steps), device_batches(recipe, as_subject(store), device, 0), strict=False):
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * recipe.stack.lr_factor((step + 0.5) / recipe.steps)
         loss = torch.nn.functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten())
@@ -38,41 +38,41 @@ def plain_loop(recipe, store, clip=None):
 )
 @pytest.mark.parametrize("layout", [{}, {"micro_batch": 2, "grad_accum": 4}])
 def test_the_trainer_gives_a_plain_loops_losses(store, techniques, clip, layout):
-    outcome = run_here(Job(make_recipe(techniques, layout), store.folder))
+    outcome = run_here(Job(make_recipe(techniques, layout)), store)
     assert outcome.first_losses == pytest.approx(plain_loop(make_recipe(techniques), store, clip), abs=2e-4)
 
 
 def test_one_seed_gives_one_loss_even_after_other_work(store):
-    job = Job(make_recipe(steps=30), store.folder, scorings=FINAL_SCORINGS)
-    first = run_here(job)
+    job = Job(make_recipe(steps=30), scorings=FINAL_SCORINGS)
+    first = run_here(job, store)
     linear = torch.nn.functional.linear
-    run_here(Job(make_recipe({"precision": "bf16"}, {"zero": 3}), store.folder))
+    run_here(Job(make_recipe({"precision": "bf16"}, {"zero": 3})), store)
     assert torch.nn.functional.linear is linear
-    assert run_here(job).scores == first.scores
-    assert run_here(Job(make_recipe(steps=30, seed=1), store.folder, scorings=FINAL_SCORINGS)).scores != first.scores
+    assert run_here(job, store).scores == first.scores
+    assert run_here(Job(make_recipe(steps=30, seed=1), scorings=FINAL_SCORINGS), store).scores != first.scores
 
 
 def test_a_model_that_knows_nothing_scores_the_log_of_its_vocabulary(store):
-    outcome = run_here(Job(make_recipe(lr=1e-12, steps=1), store.folder, scorings=FINAL_SCORINGS))
+    outcome = run_here(Job(make_recipe(lr=1e-12, steps=1), scorings=FINAL_SCORINGS), store)
     assert outcome.scores == pytest.approx({"validation": math.log2(264), "test": math.log2(264)})
 
 
 def test_divergence_ends_the_job_early_and_saves_nothing(store, tmp_path):
     recipe = make_recipe({"optimizer": "adamw"}, lr=1e3, steps=500)
-    outcome = run_here(Job(recipe, store.folder, scorings=FINAL_SCORINGS, save_to=tmp_path / "model"))
+    outcome = run_here(Job(recipe, scorings=FINAL_SCORINGS, save_to=tmp_path / "model"), store)
     assert (outcome.status, outcome.scores) == ("diverged", {})
     assert outcome.steps < 50
     assert not (tmp_path / "model").exists()
 
 
 def test_a_model_that_ends_no_better_than_guessing_counts_as_diverged(store):
-    outcome = run_here(Job(make_recipe(lr=1e-12), store.folder, scorings=FINAL_SCORINGS))
+    outcome = run_here(Job(make_recipe(lr=1e-12), scorings=FINAL_SCORINGS), store)
     assert (outcome.status, outcome.error) == ("diverged", "it ended no better than guessing")
 
 
 def test_under_a_time_budget_the_clock_ends_the_run_and_drives_the_schedule(store, tmp_path):
-    run_here(Job(make_recipe(), store.folder))
-    outcome = run_here(Job(make_recipe(steps=10**9), store.folder, seconds=3.0, curve_to=tmp_path / "curve"))
+    run_here(Job(make_recipe()), store)
+    outcome = run_here(Job(make_recipe(steps=10**9), seconds=3.0, curve_to=tmp_path / "curve"), store)
     curve = [json.loads(line) for line in (tmp_path / "curve").read_text().splitlines()]
     assert (curve[-1]["spent"], curve[-1]["step"]) == (1, outcome.steps)
     assert curve[-1]["lr_factor"] < max(point["lr_factor"] for point in curve)
@@ -80,8 +80,8 @@ def test_under_a_time_budget_the_clock_ends_the_run_and_drives_the_schedule(stor
 
 @pytest.mark.parametrize("techniques", [{}, {"tied_embeddings": True, "positions": "learned"}])
 def test_the_saved_model_is_the_one_that_was_scored(store, tmp_path, techniques):
-    job = Job(make_recipe(techniques, steps=30), store.folder, scorings=FINAL_SCORINGS, save_to=tmp_path / "model")
-    outcome, model, text = run_here(job), autotune.load_model(tmp_path), store.held_out["test"]
+    job = Job(make_recipe(techniques, steps=30), scorings=FINAL_SCORINGS, save_to=tmp_path / "model")
+    outcome, model, text = run_here(job, store), autotune.load_model(tmp_path), store.held_out["test"]
     inputs, targets = map(torch.from_numpy, text.windows(16))
     nats = torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
     assert nats.item() / math.log(2) / text.size == pytest.approx(outcome.scores["test"], rel=1e-5)

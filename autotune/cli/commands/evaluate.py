@@ -4,15 +4,25 @@ from autotune.cli import options
 from autotune.cli.output import JsonFlag, print_json
 
 
-def command(run: str, /, *, data: options.Data = None, gpus: options.Gpus = None, json: JsonFlag = False) -> None:
-    """Score a saved model: on the test split of its own data, or on all of any other text.
+def command(
+    run: str,
+    /,
+    *,
+    data: options.Data = None,
+    columns: options.Columns = None,
+    task: options.OwnTask = None,
+    space: options.OwnSpace = None,
+    gpus: options.Gpus = None,
+    json: JsonFlag = False,
+) -> None:
+    """Score a saved model: on the test split of its own data, or on all of any other.
 
     Parameters
     ----------
     run
         The folder of a finished run.
     """
-    given = options.with_defaults(locals(), except_for=("data",))
+    given = options.with_defaults(locals(), except_for=("data", "columns"))
 
     from autotune.api.evaluate import evaluate
 
@@ -21,5 +31,7 @@ def command(run: str, /, *, data: options.Data = None, gpus: options.Gpus = None
     if as_json:
         print_json(asdict(score))
         return
-    text = "the test split" if score.split == "test" else "all the text"
-    print(f"{score.value:.4f} bits per byte on {text} ({score.bytes:,} bytes)", *score.notes, sep="\n")
+    where = "the test split" if score.split == "test" else "all the data"
+    amount = f"{score.bytes:,} bytes" if score.bytes else f"{score.examples:,} examples" if score.examples else None
+    line = f"{score.value:.5g} {score.metric.replace('_', ' ')} on {where}" + f" ({amount})" * bool(amount)
+    print(line, *score.notes, sep="\n")

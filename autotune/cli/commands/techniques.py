@@ -23,7 +23,10 @@ def command(name: str | None = None, /, *, json: JsonFlag = False) -> None:
         print(f"{entry['name']:<21} {entry['family']:<13} {entry['summary']}")
         if name:
             print(f"  {'Searched' if entry['searched_by_default'] else 'Not searched'} by default.")
+            for need in entry["needs"]:
+                print(f"  Needs {need}.")
             for selector in entry["set"]:
                 print(f"  --set {selector if '=' in selector else f'{selector}=NUMBER'}")
             for key, limits in entry["parameters"].items():
-                print(f"  --set {key}={limits['default']:g}  (from {limits['low']:g} to {limits['high']:g})")
+                allowed = ", ".join(limits.get("options", ())) or f"from {limits['low']:g} to {limits['high']:g}"
+                print(f"  --set {key}={limits['default']}  ({allowed})")

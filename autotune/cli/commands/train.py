@@ -8,6 +8,9 @@ def command(
     *,
     budget: options.Budget = None,
     data: options.Data = None,
+    columns: options.Columns = None,
+    task: options.OwnTask = None,
+    space: options.OwnSpace = None,
     gpus: options.Gpus = None,
     cpus: options.Cpus = None,
     set: options.Set = None,
@@ -24,7 +27,7 @@ def command(
         A recipe.yaml, or a run folder that holds one.
     """
     # What a recipe states is more particular than the folder's defaults.
-    given = options.with_defaults(locals(), except_for=("budget", "data", "set", "seed"))
+    given = options.with_defaults(locals(), except_for=("budget", "data", "columns", "set", "seed"))
 
     from autotune.api.train import train
     from autotune.core.ledger import process_start

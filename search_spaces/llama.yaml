@@ -1,5 +1,5 @@
 # Llama's block, with the optimizer, schedule, size, batch and rate still searched.
-#   autotune --budget 1h --space search_spaces/llama_block.yaml
+#   autotune --budget 1h --space search_spaces/llama.yaml
 norm: rmsnorm
 mlp: swiglu
 positions: rotary

@@ -1,0 +1,153 @@
+"""What a run is to train: a task, its data and model, and the space to search."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.api.corpus import choose_tokenizer_for, read_corpus, tokens_for
+from autotune.api.request import Allowances, PathLike
+from autotune.api.run import Run
+from autotune.core.errors import InputError
+from autotune.core.units import format_count
+from autotune.recipe.model import Data
+from autotune.search.system import first_system
+from autotune.space.dimensions import Dimensions, own_parameters
+from autotune.space.domains import Range
+from autotune.space.space import Space
+from autotune.tasks.base import ENDLESS, Request, Subject
+from autotune.tasks.catalogue import LOOP, OWN, OWN_LOOP, kind_of
+from autotune.tasks.metric import Metric
+from autotune.tasks.own_loop import LoopSubject, Trainable
+from autotune.tasks.rules import Rules
+from autotune.tasks.user_task import Task, TaskLike, named_by, read_task
+
+_SIZES_IN_A_RANGE = 6
+
+
+@dataclass(frozen=True)
+class Work:
+    """The task by name, with the user's code if it is theirs."""
+
+    name: str
+    task: Task | None = None
+    loop: tuple[Trainable, Metric] | None = None
+
+    @classmethod
+    def read(cls, task: TaskLike | PathLike | None, trainable: Trainable | None, metric: Metric) -> "Work":
+        if trainable is not None:
+            if task is not None or not callable(trainable):
+                raise InputError("trainable is a function that stands in for a task. Give one of the two.")
+            return cls(OWN_LOOP, loop=(trainable, metric))
+        given = task if isinstance(task, Task | type) else str(task or "lm")
+        if isinstance(given, str) and (kind := kind_of(given, None)) is not OWN:
+            if kind is LOOP:
+                raise InputError("Your own loop runs from Python. Call autotune.tune or train with trainable=.")
+            return cls(given)
+        found, name = read_task(given)
+        return cls(name, found)
+
+    @property
+    def space(self) -> Space:
+        """What the task itself declares."""
+        return Space(parameters=self.task.parameters if self.task else None)
+
+
+def read_model(model: PathLike | None) -> str | None:
+    """The name as a recipe keeps it, with a path made absolute."""
+    if model is None:
+        return None
+    if not str(model).strip():
+        raise InputError("--model is empty. Give a path or a hub name, or leave it out.")
+    path = Path(model).expanduser()
+    return str(path.absolute()) if path.exists() and (path.is_file() or any(path.glob("*config.json"))) else str(model)
+
+
+class Assignment:
+    """Making one checks all that can be checked at once."""
+
+    def __init__(self, work: Work, request: Request, space: Space, allowances: Allowances) -> None:
+        self._work, self._space, self._allowances = work, space, allowances
+        self._kind = kind = kind_of(work.name, request.model)
+        given = {
+            "data": request.sources,
+            "columns": request.columns,
+            "model": request.model,
+            "tokenizer": request.tokenizer,
+        }
+        if unused := next((name for name, value in given.items() if value and name not in kind.takes), None):
+            raise InputError(f"The task {work.name} has no use for --{unused}. Drop it.")
+        if kind is LOOP and not allowances.main.is_time:
+            raise InputError("The FLOPs of your own loop cannot be counted. Give a budget in time.")
+        self._check_parameters_are_taken()
+        pinned = space.settings.get("seq_len")
+        self.request = replace(request, seq_len=pinned if isinstance(pinned, int) else request.seq_len)
+        if kind.on_tokens:
+            first_system(request.devices, Dimensions(space, kind.traits, Rules()))
+            kind.module.check(self.request)
+            self._corpus = read_corpus(request.sources, request.columns, allowances)
+            self._tokenizer = choose_tokenizer_for(self._corpus, request.tokenizer, allowances, request.devices)
+
+    def _check_parameters_are_taken(self) -> None:
+        task, own = self._work.task, self._space.parameters
+        taken = {**named_by(task.model, own), **named_by(task.loss, own)} if task else own if self._work.loop else {}
+        if idle := next((name for name in own if name not in taken), None):
+            mend = "Add it to the arguments of its model or loss method" if task else "Drop it, or give your own --task"
+            raise InputError(f"The task {self._work.name} does not take the parameter {idle}. {mend}.")
+
+    @contextmanager
+    def opened(self, run: Run) -> Iterator[Subject]:
+        """Its first line of output says what the run works on, and with what."""
+        request = self.request
+        if self._kind.on_tokens:
+            with tokens_for(run, request.sources, self._corpus, self._tokenizer) as store:
+                yield self._introduced(run, self._kind.module.open_subject(request, store))
+            return
+        run.ledger.enter("data")
+        on = f" on {', '.join(request.sources)}" * bool(request.sources)
+        run.display.say(
+            f"Task {self._work.name}{on}. Budget: {run.allowances.total.describe()} on {run.devices.describe()}."
+        )
+        subject = self._open()
+        if self._kind is not LOOP:
+            amount = format_count(subject.train_tokens) if subject.train_tokens < ENDLESS else "a stream of"
+            run.display.say(f"Data: {amount} {subject.unit} to train on.")
+        yield self._introduced(run, subject)
+
+    def _open(self) -> Subject:
+        work = self._work
+        if work.loop:
+            return LoopSubject(*work.loop, _listed_sizes(self._space), self._allowances.main.amount)
+        more: tuple[object, ...] = ()
+        if work.task:
+            dimensions = Dimensions(self._space, OWN.traits, Rules(), 1)
+            more = work.task, work.name, own_parameters(dimensions.active(dimensions.starting_point(), 1))
+        subject: Subject = self._kind.module.open_subject(self.request, *more)
+        return subject
+
+    def _introduced(self, run: Run, subject: Subject) -> Subject:
+        run.measure_by(subject.metric, subject.unit)
+        for note in subject.notes:
+            run.note(note)
+        return subject
+
+    def data(self, subject: Subject) -> Data:
+        request = self.request
+        tokenizer = self._tokenizer if self._kind.on_tokens else request.tokenizer
+        columns = dict(request.columns)
+        return Data(sources=request.sources, columns=columns, tokenizer=tokenizer, fingerprint=subject.fingerprint)
+
+
+def dimensions_for(run: Run, space: Space, subject: Subject) -> Dimensions:
+    dimensions = Dimensions(space, subject.traits, subject.rules, subject.seq_len)
+    for reason, names in dimensions.dropped.items():
+        run.note(f"Left out of the space, as {reason}: {', '.join(names)}.")
+    return dimensions
+
+
+def _listed_sizes(space: Space) -> list[int]:
+    given = space.settings.get("params")
+    if not isinstance(given, Range):
+        return [given] if isinstance(given, int) else []
+    steps = [given.low * (given.high / given.low) ** (at / (_SIZES_IN_A_RANGE - 1)) for at in range(_SIZES_IN_A_RANGE)]
+    return [round(each) for each in given.values or steps]

@@ -1,0 +1,19 @@
+"""Optional libraries."""
+
+from importlib.util import find_spec
+
+from autotune.core.errors import InputError
+
+_EXTRAS = {"transformers": "hub", "peft": "hub", "datasets": "hub", "bitsandbytes": "quantised", "PIL": "images"}
+
+
+def missing(module: str) -> str | None:
+    """How to get the library, if it is not installed."""
+    if find_spec(module):
+        return None
+    return f'{module} is not installed. In the clone of autotune, run: pip install ".[{_EXTRAS[module]}]"'
+
+
+def require(module: str, purpose: str) -> None:
+    if mend := missing(module):
+        raise InputError(f"{purpose} needs a library: {mend}")

@@ -1,0 +1,67 @@
+"""What the policy is told of each setting before any trial."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from autotune.search.planner import Planner
+from autotune.search.problem import Choice, Dial, Option, Scale, Settings, Value
+from autotune.space.domains import Range
+from autotune.tasks.rules import Rules
+from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SLOTS, SWITCHES
+
+# name: (spread, curvature)
+_BOWLS = {
+    "batch_tokens": (0.5, 0.012),
+    "seq_len": (0.5, 0.012),
+    "lr": (0.7, 0.022),
+    "weight_decay": (0.7, 0.002),
+}
+# With no rule, the best value may be anywhere in its range, and the range's ends cost about this much ln(loss).
+_SPREADS_TO_END, _COST_AT_END = 1.5, 0.03
+_UNKNOWN_OPTION = 0.025
+# A technique's own settings matter less, and their defaults are known to be fair.
+_OF_TECHNIQUE = 0.4
+_RATE_NAMES = ("parameters.lr", "parameters.learning_rate")
+
+
+def choices(planner: Planner) -> list[Choice]:
+    rules = planner.subject.rules
+    return [_choice(name, values, rules) for name, values in planner.space.choices().items() if len(values) > 1]
+
+
+def dials(planner: Planner) -> list[Dial]:
+    space, starts = planner.space, planner.space.starting_point()
+    ruled = [_ruled_dial(name, planner) for name in planner.subject.rules.dials if name not in space.pins]
+    return ruled + [_free_dial(name, each, float(starts[name])) for name, each in space.free_numbers().items()]
+
+
+def _ruled_dial(name: str, planner: Planner) -> Dial:
+    def rule(name: str, scale: Scale, settings: Settings) -> float:
+        known = {key: value for key, value in settings.items() if key != name}
+        return float(planner.complete(scale.params, scale.tokens, known, until=name)[name])
+
+    rules, (spread, curvature) = planner.subject.rules, _BOWLS[name]
+    per_choice = rules.rate_differs_by if name == "lr" else None
+    return Dial(name, partial(rule, name), rules.doubt * spread, curvature, name == "lr", per_choice)
+
+
+def _free_dial(name: str, allowed: Range, start: float) -> Dial:
+    share = _OF_TECHNIQUE if name in PARAMETERS else 1.0
+    to_end = math.log(allowed.high / allowed.low) / 2 if allowed.log else _SPREADS_TO_END
+    unit = None if allowed.log else (allowed.high - allowed.low) / 2 / to_end
+    curvature = _BOWLS["lr"][1] if name in _RATE_NAMES else share * _COST_AT_END / max(1.0, to_end) ** 2
+    return Dial(name, lambda *_: start, share * to_end / _SPREADS_TO_END, curvature, name in _RATE_NAMES, unit=unit)
+
+
+def _choice(name: str, values: Sequence[Value], rules: Rules) -> Choice:
+    def prior(value: Value) -> tuple[float, float]:
+        if name not in SLOTS and name not in SWITCHES:
+            return 0.0, _UNKNOWN_OPTION * (_OF_TECHNIQUE if name in PARAMETERS else 1.0)
+        entry = CATALOGUE[value if isinstance(value, str) else name]
+        unstated = entry.name in OWN and "spread" not in vars(entry)
+        effect, spread = rules.effects.get(entry.name, (entry.effect, _UNKNOWN_OPTION if unstated else entry.spread))
+        return effect if value else 0.0, spread
+
+    first, _ = prior(values[0])
+    return Choice(name, tuple(Option(value, prior(value)[0] - first, prior(value)[1]) for value in values))

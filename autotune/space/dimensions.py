@@ -1,0 +1,202 @@
+"""A space laid over one task's default: what is pinned, what is searched, and what drops out."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import fields
+
+from autotune.core.errors import InputError, unknown
+from autotune.core.own_code import users_code
+from autotune.space.domains import Domain, Range
+from autotune.space.expressions import Expression
+from autotune.space.settings import is_built_in
+from autotune.space.space import Space, Test
+from autotune.tasks.rules import DIALS, Rules
+from autotune.techniques.base import Technique
+from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES, lacking
+from autotune.techniques.stack import Value
+
+OWN_PREFIX = "parameters."
+_FROM_LOOPS_OWN = (*DIALS, "batch_size", "epochs")
+
+
+class Dimensions:
+    """The user's own parameters go by `parameters.NAME` here, so that none can clash with a built-in one."""
+
+    def __init__(self, space: Space, traits: Collection[str], rules: Rules, seq_len: int | None = None) -> None:
+        """`seq_len` is the task's, if it has a fixed one."""
+        self._traits, self._rules = traits, rules
+        self._listed = {entry.name for entry in space.techniques}
+        self.dropped: dict[str, list[str]] = {}
+        """Why techniques that the space names cannot be used, each reason with its techniques."""
+        given = self._applicable(_named_for_task(space, "trainer" in traits, seq_len))
+        self.pins = {name: each for name, each in given.items() if not isinstance(each, tuple | Range)}
+        self.ranges = {name: each for name, each in given.items() if isinstance(each, Range)}
+        self._narrowed = {name: each for name, each in given.items() if isinstance(each, tuple)}
+        self._pin_owners()
+        self._add_searched_parameters(given)
+        self._conditions = {OWN_PREFIX + name: test for name, test in space.conditions.items()}
+        self.constraints = space.constraints
+        self._check_names(given)
+
+    def _usable(self, entry: type[Technique]) -> bool:
+        return not lacking(entry, self._traits) and (entry.name not in OWN or entry.name in self._listed)
+
+    def _applicable(self, given: dict[str, Domain]) -> dict[str, Domain]:
+        kept: dict[str, Domain] = {}
+        for name, domain in given.items():
+            if name in SLOTS:
+                names = domain if isinstance(domain, tuple) else (domain,)
+                if left := tuple(each for each in names if self._keeps(CATALOGUE[str(each)])):
+                    kept[name] = left if len(left) > 1 else left[0]
+            else:
+                entry = CATALOGUE[name.partition(".")[0]] if name in SETTING_NAMES else None
+                # Turning off what could not be on needs no remark.
+                if entry is None or (self._usable(entry) if domain is False else self._keeps(entry)):
+                    kept[name] = domain
+        for name in self._listed:
+            self._keeps(CATALOGUE[name])
+        return kept
+
+    def _keeps(self, entry: type[Technique]) -> bool:
+        if not self._usable(entry):
+            reason = lacking(entry, self._traits) or "the space does not list it among its techniques"
+            if entry.name not in self.dropped.setdefault(reason, []):
+                self.dropped[reason].append(entry.name)
+        return self._usable(entry)
+
+    def _pin_owners(self) -> None:
+        """Setting `wsd.decay` asks for that schedule, unless the space lists several."""
+        for name in [name for name in self.pins if name in PARAMETERS]:
+            owner, wanted = selector(name)
+            if wanted not in self._narrowed.get(owner, ()) and self.pins.setdefault(owner, wanted) != wanted:
+                raise InputError(f"{name} has no effect with {owner}={self.pins[owner]}. Drop one of the two.")
+
+    def _add_searched_parameters(self, given: Mapping[str, Domain]) -> None:
+        for entry in CATALOGUE.values():
+            for field in fields(entry):
+                name, about = f"{entry.name}.{field.name}", field.metadata
+                owner, wanted = selector(name)
+                if entry.always or wanted not in self.options(owner):
+                    self.ranges.pop(name, None)
+                    self._narrowed.pop(name, None)
+                elif name not in given and about.get("searched"):
+                    if "options" in about:
+                        self._narrowed[name] = about["options"]
+                    else:
+                        low, whole = about["low"], isinstance(field.default, int)
+                        self.ranges[name] = Range(low, about["high"], log=low > 0, whole=whole)
+
+    def _check_names(self, given: Mapping[str, Domain]) -> None:
+        own = [name.removeprefix(OWN_PREFIX) for name in given if name.startswith(OWN_PREFIX)]
+        for name in self._conditions:
+            if name not in given:
+                raise InputError(f"conditions: {unknown('parameter', name.removeprefix(OWN_PREFIX), own)}")
+        known = ["params", "batch_size", *DIALS, *SETTING_NAMES, *own]
+        for test in (*self._conditions.values(), *self.constraints):
+            for name in sorted(test.names - set(known)) if isinstance(test, Expression) else ():
+                raise InputError(f"In {test!r}: {unknown('setting', name, known)} A word needs quotes.")
+
+    def options(self, name: str, by_speed: bool = False) -> tuple[Value, ...]:
+        """What a slot or switch may be, the formula's first.
+
+        Speed decides some and loss the rest; `by_speed` says whose options are wanted.
+        """
+        entries = [each for each in (SLOTS[name] if name in SLOTS else [SWITCHES[name]]) if self._usable(each)]
+        if not entries or entries[0].chosen_by_speed != by_speed:
+            return ()
+        if name in self.pins or name in self._narrowed:
+            return (self.pins[name],) if name in self.pins else self._narrowed[name]
+        if name in SLOTS:
+            usual = [each.name for each in entries if each.name not in OWN and (each.searched or each.in_formula)]
+            return (*self._rules.options.get(name, usual), *(each.name for each in entries if each.name in OWN))
+        first = entries[0].in_formula
+        return self._rules.options.get(name, (first, not first) if entries[0].searched else (first,))
+
+    def choices(self, by_speed: bool = False) -> dict[str, tuple[Value, ...]]:
+        techniques = {name: options for name in (*SLOTS, *SWITCHES) if (options := self.options(name, by_speed))}
+        others = {name: each for name, each in self._narrowed.items() if name not in SLOTS and name not in SWITCHES}
+        return techniques if by_speed else techniques | others
+
+    def free_numbers(self) -> dict[str, Range]:
+        """The searched numbers that have no scaling rule."""
+        return {name: each for name, each in self.ranges.items() if name not in ("params", *DIALS)}
+
+    def starting_point(self) -> dict[str, Value]:
+        """What is pinned, and where the search starts everything else that has no rule."""
+        starts: dict[str, Value] = {name: options[0] for name, options in self.choices().items()}
+        for name, allowed in self.free_numbers().items():
+            usual = PARAMETERS[name].default if name in PARAMETERS and allowed.default is None else allowed.start
+            starts[name] = allowed.nearest(usual)  # type: ignore[arg-type]
+        return starts | self.pins
+
+    def count(self, name: str) -> int | None:
+        return int(self.pins[name]) if name in self.pins else None
+
+    def active(self, settings: Mapping[str, Value], params: float) -> dict[str, Value]:
+        """Without the settings whose technique is not in use, or whose condition does not hold."""
+        kept = {
+            name: value
+            for name, value in settings.items()
+            if name not in PARAMETERS or settings.get(selector(name)[0]) == selector(name)[1]
+        }
+        for name, test in self._conditions.items():
+            if name in kept and not _View(kept, params).passes(test, otherwise=False):
+                del kept[name]
+        return kept
+
+    def broken(self, settings: Mapping[str, Value], params: float) -> dict[Test, set[str]]:
+        """The constraints that these active settings break, each with the settings that it read."""
+        found = {}
+        for test in self.constraints:
+            if not (view := _View(settings, params)).passes(test, otherwise=True):
+                found[test] = view.read
+        return found
+
+
+def own_parameters(settings: Mapping[str, Value]) -> dict[str, Value]:
+    return {name.removeprefix(OWN_PREFIX): each for name, each in settings.items() if name.startswith(OWN_PREFIX)}
+
+
+class _View(dict[str, Value]):
+    """The settings under the names that a user knows them by."""
+
+    def __init__(self, settings: Mapping[str, Value], params: float) -> None:
+        rows = float(settings.get("batch_tokens", 1)) / float(settings.get("seq_len", 1))
+        super().__init__({**settings, "params": params, "batch_size": rows, **own_parameters(settings)})
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Value:
+        self.read |= {name, OWN_PREFIX + name, *(("batch_tokens", "seq_len") if name == "batch_size" else ())}
+        return super().__getitem__(name)
+
+    def passes(self, test: Test, otherwise: bool) -> bool:
+        """`otherwise` is the answer when it needs a setting that is not active."""
+        with users_code("A condition or constraint of the space"):
+            try:
+                return bool(test(self))
+            except KeyError as error:
+                if isinstance(test, Expression) or not otherwise or is_built_in(str(error.args[0])):
+                    return otherwise
+                raise
+
+
+def selector(parameter: str) -> tuple[str, Value]:
+    """The setting, and its value, that turn on the technique which has this parameter."""
+    owner = CATALOGUE[parameter.partition(".")[0]]
+    return (owner.slot, owner.name) if owner.slot else (owner.name, True)
+
+
+def _named_for_task(space: Space, uses_trainer: bool, seq_len: int | None) -> dict[str, Domain]:
+    settings, own = dict(space.settings), dict(space.parameters)
+    if not uses_trainer:
+        own |= {name: settings.pop(name) for name in _FROM_LOOPS_OWN if name in settings}
+        settings |= {"batch_tokens": 1, "lr": 1.0, "weight_decay": 0.0}
+    elif clash := next((name for name in own if is_built_in(name)), None):
+        raise InputError(f"{clash} is a built-in setting. Move it out of `parameters`, or give yours another name.")
+    if "batch_size" in settings:
+        if seq_len != 1 or "batch_tokens" in settings:
+            raise InputError("batch_size is for tasks that count examples, in place of 'batch_tokens'. Set that alone.")
+        settings["batch_tokens"] = settings.pop("batch_size")
+    if seq_len is not None and settings.setdefault("seq_len", seq_len) != seq_len:
+        mend = "Leave it unset" if seq_len == 1 else f"Leave it unset for {seq_len}, or give one value"
+        raise InputError(f"This task cannot use that seq_len. {mend}.")
+    return settings | {OWN_PREFIX + name: each for name, each in own.items()}

@@ -1,0 +1,86 @@
+"""--space and --set."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.core.errors import InputError
+from autotune.core.files import read_yaml_mapping
+from autotune.core.own_code import import_object, split_reference
+from autotune.space.domains import number
+from autotune.space.settings import flatten, is_built_in, tidy_name
+from autotune.space.space import Space
+
+SpaceLike = Space | Mapping[str, Any] | str | os.PathLike[str]
+Assignments = Mapping[str, object] | Sequence[str] | str
+
+_PARTS = ("parameters", "conditions", "constraints")
+_TRUTH = {"true": True, "false": False}
+
+
+def read_space(given: SpaceLike | None, assignments: Assignments = (), own: Collection[str] = ()) -> Space:
+    """`--set` wins over the space. `own` names the parameters that the task declares."""
+    space = _read_given(given)
+    known = {tidy_name(name): name for name in (*own, *space.parameters)}
+    settings, parameters = {}, {}
+    for name, value in read_assignments(assignments).items():
+        bare = name.removeprefix("parameters.")
+        if bare != name or (name in known and (name in space.parameters or not is_built_in(name))):
+            parameters[known.get(bare, bare)] = _typed(value)
+        else:
+            settings[name] = value
+    return space | Space(settings, parameters=parameters)
+
+
+def _read_given(given: SpaceLike | None) -> Space:
+    if given is None or isinstance(given, Space):
+        return given or Space()
+    if isinstance(given, Mapping):
+        return _from_mapping(given)
+    if split_reference(str(given), "space")[0].suffix == ".py":
+        found = import_object(str(given), "space")
+        if not isinstance(found, Space | Mapping):
+            raise InputError(f"--space {given} is a {type(found).__name__}. Make it an autotune.Space.")
+        return _read_given(found)
+    document = {tidy_name(key): value for key, value in read_yaml_mapping(Path(given).expanduser()).items()}
+    if isinstance(document.get("parameters"), Mapping):
+        document["parameters"] = {name: _typed(each) for name, each in document["parameters"].items()}
+    try:
+        if "techniques" in document:
+            raise InputError("Name each technique at the top level. One of your own needs a space in a .py file.")
+        return _from_mapping(document)
+    except InputError as error:
+        raise InputError(f"{given}: {error}") from None
+
+
+def _from_mapping(given: Mapping[str, Any]) -> Space:
+    parts = {name: given[name] for name in (*_PARTS, "techniques") if given.get(name) is not None}
+    return Space({name: each for name, each in given.items() if name not in (*_PARTS, "techniques")}, **parts)
+
+
+def _typed(given: Any) -> Any:
+    """Text that spells a number or a truth is that: YAML reads 3e-4 as text, and --set gives nothing else."""
+    if isinstance(given, list):
+        return [_typed(each) for each in given]
+    if not isinstance(given, str):
+        return given
+    text = given.strip()
+    for kind in (int, float):
+        try:
+            return kind(text) if number(text) is not None else _TRUTH.get(text.lower(), text)
+        except ValueError:
+            continue
+    return text
+
+
+def read_assignments(assignments: Assignments) -> dict[str, object]:
+    if isinstance(assignments, Mapping):
+        return flatten(assignments)
+    settings: dict[str, object] = {}
+    for text in [assignments] if isinstance(assignments, str) else assignments:
+        name, equals, value = str(text).partition("=")
+        if not equals:
+            raise InputError(f"--set {text} has no value. Write it as NAME=VALUE, such as lr=3e-4.")
+        settings |= flatten({name: value})
+    return settings

@@ -1,0 +1,50 @@
+"""The built-in tasks, and how each kind of task is found."""
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+
+from autotune.core.errors import InputError, unknown
+
+OWN_LOOP = "trainable"
+_SCRATCH = frozenset({"trainer", "from_scratch"})
+_PRETRAINED = frozenset({"trainer", "pretrained"})
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Its module gives `open_subject`, `load` and `evaluate`."""
+
+    module_name: str
+    traits: frozenset[str]
+    on_tokens: bool = False
+    """It trains on a token store, which `open_subject` is also given; `check` may refuse a request before that."""
+    takes: tuple[str, ...] = ("data", "columns", "model", "tokenizer")
+
+    @property
+    def module(self) -> ModuleType:
+        return importlib.import_module(f"autotune.tasks.{self.module_name}")
+
+
+_BUILT_IN = {
+    "lm": Kind("scratch_lm", _SCRATCH, on_tokens=True),
+    "mlm": Kind("mlm", _SCRATCH, on_tokens=True),
+    "finetune": Kind("finetune", _PRETRAINED),
+    "classify": Kind("classify", _PRETRAINED),
+    "image": Kind("image", _SCRATCH | {"images"}, takes=("data", "model")),
+}
+DECODER = Kind("lm", _SCRATCH | {"decoder"}, on_tokens=True)
+OWN = Kind("own", _SCRATCH, takes=("data",))
+LOOP = Kind("own_loop", frozenset(), takes=())
+
+
+def kind_of(task: str, model: str | None) -> Kind:
+    if task == "lm" and model is None:
+        return DECODER
+    if task == OWN_LOOP:
+        return LOOP
+    if ":" in task or task.endswith(".py"):
+        return OWN
+    if task not in _BUILT_IN:
+        raise InputError(f"{unknown('task', task, _BUILT_IN)} Your own is given as file.py:name.")
+    return _BUILT_IN[task]

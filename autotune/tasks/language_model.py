@@ -1,0 +1,36 @@
+"""The built-in decoder with its tokenizer, as a user gets it back."""
+
+import torch
+
+from autotune.data.vocabulary import Vocabulary
+from autotune.nn.architecture import Architecture
+from autotune.nn.decoder import Decoder
+
+
+class LanguageModel(Decoder):
+    """A torch module from token ids to logits, with its tokenizer."""
+
+    def __init__(self, architecture: Architecture, vocabulary: Vocabulary) -> None:
+        super().__init__(architecture)
+        self.vocabulary = vocabulary
+        self.tokenizer = vocabulary.tokenizer
+
+    @torch.no_grad()
+    def generate(
+        self, prompt: str = "", max_tokens: int = 100, temperature: float = 0.8, seed: int | None = None
+    ) -> str:
+        """The prompt and its continuation. A temperature of zero always takes the likeliest token."""
+        device, size, end_id = self.head.weight.device, self.vocabulary.size, self.vocabulary.end_id
+        generator = None if seed is None else torch.Generator(device).manual_seed(seed)
+        ids = self.vocabulary.encode([prompt.encode()])[0].tolist()
+        for _ in range(max_tokens):
+            context = torch.tensor([(ids or [end_id])[-self.architecture.seq_len :]], device=device)
+            logits = self(context)[0, -1, :size]
+            if temperature > 0:
+                token = int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator))
+            else:
+                token = int(logits.argmax())
+            if token == end_id:
+                break
+            ids.append(token)
+        return self.vocabulary.decode(ids)

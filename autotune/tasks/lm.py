@@ -1,0 +1,106 @@
+"""The `lm` task with the built-in decoder."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autotune.core.errors import InputError
+from autotune.data.tokens import TokenStore
+from autotune.nn.architecture import Architecture
+from autotune.nn.footprint import Footprint
+from autotune.tasks.base import Blueprint, Evaluation, Request
+from autotune.tasks.shapes import Shape, shapes
+from autotune.tasks.sizes import AnySize
+from autotune.tasks.text import TextSubject, score_text
+from autotune.techniques.stack import Stack, formula_settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from autotune.tasks.language_model import LanguageModel
+
+FORMAT = 1
+TRAITS = frozenset({"trainer", "from_scratch", "decoder"})
+
+
+def architecture(blueprint: Blueprint) -> Architecture:
+    return blueprint.stack.shape(Architecture(**blueprint.size.model_dump(), seq_len=blueprint.seq_len))
+
+
+class DecoderSubject(TextSubject):
+    traits = TRAITS
+
+    def __init__(self, store: TokenStore) -> None:
+        super().__init__(store)
+        self.sizes = shapes(store.vocab_size)
+
+    def footprint(self, blueprint: Blueprint) -> Footprint:
+        return architecture(blueprint).footprint
+
+    def total_weights(self, size: AnySize) -> int:
+        return architecture(Blueprint(size, 1, Stack.of(formula_settings(TRAITS)))).weights
+
+    def admits(self, size: AnySize) -> str | None:
+        if not isinstance(size, Shape):
+            return "model needs width, layers, heads and vocab_size."
+        if size.vocab_size < self.store.vocab_size:
+            return f"model.vocab_size is {size.vocab_size}, but there are {self.store.vocab_size} tokens. Raise it."
+        return None
+
+    def build(self, blueprint: Blueprint, device: torch.device) -> torch.nn.Module:
+        from autotune.nn.decoder import Decoder
+
+        with device:
+            return blueprint.stack.adapt(Decoder(architecture(blueprint)))
+
+    def save(
+        self, model: torch.nn.Module, weights: dict[str, torch.Tensor], blueprint: Blueprint, folder: Path
+    ) -> None:
+        from safetensors.torch import save_file
+
+        save_file(weights, folder / "model.safetensors")
+        config = {"format": FORMAT, "architecture": asdict(architecture(blueprint))}
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(self.store.folder / name, folder / name)
+
+
+def check(request: Request) -> None:
+    """The built-in decoder takes nothing that could be wrong."""
+
+
+def open_subject(request: Request, store: TokenStore) -> DecoderSubject:
+    return DecoderSubject(store)
+
+
+def load(folder: Path) -> LanguageModel:
+    import torch
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    from autotune.data.vocabulary import load_vocabulary
+    from autotune.tasks.language_model import LanguageModel
+
+    try:
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        if config["format"] > FORMAT:
+            raise InputError(f"{folder} has model format {config['format']}, newer than {FORMAT}. Upgrade autotune.")
+        described = Architecture(**config["architecture"])
+        weights = load_file(folder / "model.safetensors")
+    except (OSError, KeyError, TypeError, json.JSONDecodeError, SafetensorError) as error:
+        raise InputError(f"{folder} is not a whole autotune model ({error!r}). Copy it again.") from None
+    with torch.random.fork_rng(devices=[]):
+        model = LanguageModel(described, load_vocabulary(str(folder)))
+    if described.tied:
+        weights["head.weight"] = weights["embedding.weight"]
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def evaluate(folder: Path, request: Request, trained_on: str | None, device: torch.device) -> Evaluation:
+    model = load(folder).to(device)
+    return score_text(model, model.vocabulary, model.architecture.seq_len, request, trained_on, device)

@@ -1,0 +1,47 @@
+"""A task's score, and the positive loss that the search sees in its place."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    higher_is_better: bool = False
+    best: float = 0.0
+    """What a perfect model scores. Scores beyond it still rank rightly, given a `resolution`."""
+    sensitivity: float = 1.0
+    """The search's priors are for pretraining loss. The gap to `best`, to this power, moves about as much."""
+    resolution: float = 0.0
+    """Gaps smaller than this differ by amount, not by ratio."""
+
+    @property
+    def words(self) -> str:
+        return self.name.replace("_", " ")
+
+    def loss(self, score: float) -> float:
+        gap = self.best - score if self.higher_is_better else score - self.best
+        size = (abs(gap) + math.hypot(gap, self.resolution)) / 2
+        return float((size if gap >= 0 else self.resolution**2 / (4 * size)) ** self.sensitivity)
+
+    def score(self, loss: float) -> float:
+        """The inverse of `loss`."""
+        size = loss ** (1 / self.sensitivity)
+        gap = size - self.resolution**2 / (4 * size)
+        return float(self.best - gap if self.higher_is_better else self.best + gap)
+
+    def beats(self, score: float, other: float) -> bool:
+        return score > other if self.higher_is_better else score < other
+
+    def show(self, score: float) -> str:
+        return f"{score:#.4g}".rstrip(".")
+
+
+BITS_PER_BYTE = Metric("bits_per_byte")
+ACCURACY = Metric("accuracy", higher_is_better=True, best=1.0, sensitivity=0.25, resolution=0.01)
+
+
+def own_metric(name: str, higher_is_better: bool, best: float = 0.0, untrained: float = math.nan) -> Metric:
+    """Errors fall many times over where pretraining loss falls by a fraction, hence the low sensitivity."""
+    gap = abs(untrained - best)
+    return Metric(name, higher_is_better, best, 0.25, 0.002 * gap if 0 < gap < math.inf else 1e-9)

@@ -1,0 +1,70 @@
+"""A user's own task: opening it, and loading and scoring the model that it saved."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autotune.core.errors import InputError
+from autotune.core.own_code import users_code
+from autotune.tasks.base import Blueprint, Evaluation, Request, Scoring, Subject
+from autotune.tasks.sizes import Size
+from autotune.tasks.user_task import Task, TaskLike, named_by, read_task
+from autotune.techniques.stack import Stack, Value, read_setting
+
+if TYPE_CHECKING:
+    import torch
+
+    from autotune.tasks.own_subject import Trained
+
+_ROWS_AT_ONCE = 64
+
+
+def open_subject(request: Request, task: Task, name: str, parameters: Mapping[str, Value]) -> Subject:
+    from autotune.tasks.own_subject import OwnSubject
+
+    if request.sources and not named_by(task.data, {"paths": None}):
+        raise InputError("The task loads its own data. Drop --data, or have its data method take `paths`.")
+    return OwnSubject(task, name, request.sources, parameters)
+
+
+def _restore(folder: Path, task: Task) -> tuple[Trained, Blueprint]:
+    import torch
+    from safetensors.torch import load_model
+
+    from autotune.tasks.own_subject import Trained
+
+    try:
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} is not a whole autotune model ({error!r}). Copy it again.") from None
+    stack = Stack.of({name: read_setting(name, value) for name, value in config["techniques"].items()})
+    blueprint = Blueprint(Size(**config["size"]), 1, stack, tuple(config["parameters"].items()))
+    with users_code("Loading the saved weights into the task's model"), torch.random.fork_rng(devices=[]):
+        trained = Trained(task, blueprint)
+        load_model(trained.model, folder / "model.safetensors")
+    return trained.eval(), blueprint
+
+
+def load(folder: Path, task: TaskLike) -> torch.nn.Module:
+    return _restore(folder, read_task(task)[0])[0].model
+
+
+def evaluate(
+    folder: Path, request: Request, trained_on: str | None, device: torch.device, given: TaskLike
+) -> Evaluation:
+    """Always on the test split: only the task knows what its data holds."""
+    import torch
+
+    from autotune.nn.batches import to_device
+
+    task, name = read_task(given)
+    model, blueprint = _restore(folder, task)
+    subject, scoring = open_subject(request, task, name, dict(blueprint.parameters)), Scoring("test")
+    model.to(device)
+    with torch.no_grad(), users_code(f"The task {name}"):
+        judged = [subject.judge(model, to_device(each, device)) for each in subject.held_out(scoring, 1, _ROWS_AT_ONCE)]
+        value = subject.score(judged, scoring)
+    return Evaluation(task.metric, value, "test", notes=subject.notes, examples=subject.scored_tokens(scoring, 1))

@@ -1,0 +1,40 @@
+"""Runs one job through a user's own training loop."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from autotune.core.errors import RunError
+from autotune.recipe.job import Job, Outcome
+from autotune.tasks.own_loop import Allowance, LoopSubject, Scale
+from autotune.tasks.saved import new_model_folder
+
+
+def run_own_loop(job: Job, subject: LoopSubject, started: float) -> Outcome:
+    recipe = job.recipe
+    step_seconds = subject.seconds_per_token(recipe.model)
+    planned = recipe.steps * step_seconds
+    seconds = min(planned, math.inf if job.seconds is None else job.seconds - (time.monotonic() - started))
+    scale = Scale(recipe.model.params if subject.has_dial else None, final=job.save_to is not None)
+    with new_model_folder(job.save_to, recipe.task, None) if job.save_to else nullcontext() as folder:
+        allowance = Allowance(max(seconds, 1e-3), folder, recipe.seed)
+        reported = _scores(subject.function(dict(recipe.parameters), scale, allowance))
+    steps = recipe.steps if seconds == planned else max(1, int(seconds / step_seconds))
+    taken = time.monotonic() - started
+    if not math.isfinite(reported["validation"]):
+        return Outcome("diverged", f"it reported {reported['validation']}", steps, 0.0, taken)
+    scores = {name: reported[each.split] for name, each in job.scorings.items() if each.split in reported}
+    return Outcome("finished", steps=steps, flops=0.0, seconds=taken, scores=scores)
+
+
+def _scores(reported: Any) -> dict[str, float]:
+    given = reported if isinstance(reported, Mapping) else {"validation": reported}
+    try:
+        return {"validation": float(given["validation"])} | ({"test": float(given["test"])} if "test" in given else {})
+    except (KeyError, TypeError, ValueError):
+        raise RunError(
+            f"The trainable returned {reported!r}. Return its validation score, or a dict with "
+            '"validation" and, if there is one, "test".'
+        ) from None

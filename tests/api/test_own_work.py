@@ -1,0 +1,97 @@
+"""A user's task, space, technique and loop, from the command to the saved model."""
+
+import math
+import shutil
+import time
+
+import pytest
+import torch
+
+import autotune
+from tests.support import ROOT, autotune_json
+from tests.support import autotune as command
+
+SPACE = """
+import autotune
+
+class InputNoise(autotune.Technique):
+    name, in_formula, searched = "input_noise", True, False
+    strength: float = autotune.Technique.parameter(0.001, 1e-4, 0.1)
+
+    def augment(self, batch):
+        import torch
+        inputs, targets = batch[0]
+        return ((inputs + self.strength * torch.randn_like(inputs), targets),)
+
+space = autotune.Space(techniques=[InputNoise], parameters={"layers": [2, 3]}, constraints=["dropout <= 0.1"])
+"""
+
+
+def test_the_example_task_is_tuned_and_its_recipe_trains_again_only_with_its_code(tmp_path):
+    shutil.copyfile(ROOT / "trainer/own_model.py", tmp_path / "trainer.py")
+    (tmp_path / "space.py").write_text(SPACE)
+    own = ("--task", "trainer.py:task", "--space", "space.py")
+    result = autotune_json("--budget", "2e10flops", *own, "--out", "first", cwd=tmp_path)
+    assert (result["status"], result["metric"]) == ("finished", "rmse")
+    assert result["trials"] >= 3
+    assert result["budget"]["spent"] <= 2e10
+    assert result["test"] < 0.3  # guessing the mean scores 1
+    assert result["forecast"]["low"] < result["forecast"]["value"] < result["forecast"]["high"]
+    assert "input_noise: true" in (tmp_path / "first/recipe.yaml").read_text()
+    assert autotune_json("evaluate", "first", *own, cwd=tmp_path)["value"] == pytest.approx(result["test"], rel=1e-3)
+
+    for given, mend in ((own[:2], "--space"), (own[2:], "--task trainer.py:task")):
+        refused = command("train", "first", *given, cwd=tmp_path)
+        assert (refused.returncode, mend in refused.stderr) == (2, True), refused.stderr
+    assert autotune_json("train", "first", *own, "--budget", "5e9flops", cwd=tmp_path)["test"] < 0.6
+
+
+def test_an_error_in_the_users_task_stops_the_run_before_it_leaves_anything(tmp_path):
+    source = (ROOT / "trainer/own_model.py").read_text().replace("model(inputs), targets", "model(inputs.T), targets")
+    (tmp_path / "mine.py").write_text(source)
+    done = command("--budget", "1h", "--task", "mine.py:task", "--out", "run", cwd=tmp_path)
+    assert (done.returncode, "model(inputs.T)" in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_fixed_model_from_a_notebook_goes_on_from_its_best_trial(tmp_path):
+    class Sine(autotune.Task):
+        def data(self):
+            x = 6 * torch.rand(100_000, 1) - 3
+            return x, (2 * x).sin()
+
+        def model(self):
+            return torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+
+        def loss(self, model, batch):
+            return (model(batch[0]) - batch[1]).square().mean()
+
+    pins = {"lr": 0.003, "batch_size": 512, "optimizer": "adamw", "weight_decay": 0}
+    result = autotune.tune(budget="1e9flops", task=Sine(), set=pins, out=tmp_path, quiet=True)
+    assert any("goes on from the best trial" in note for note in result.notes)
+    assert result.test < 0.1
+
+
+def test_a_users_own_loop_gets_a_search_a_forecast_and_a_recipe(tmp_path):
+    def loop(settings, scale, allowance):
+        time.sleep(0.9 * allowance.seconds)
+        if scale.final:
+            (allowance.folder / "weights.txt").write_text(str(settings))
+        error = 0.2 * allowance.seconds**-0.3 * (1 + 0.1 * math.log(settings["lr"] / 1e-2) ** 2)
+        return {"validation": 1 - error / (2 if settings["kind"] == "good" else 1), "test": 0.5}
+
+    space = autotune.Space(lr={"low": 1e-5, "high": 1e-1}, parameters={"kind": ["poor", "good"]})
+    described = {"trainable": loop, "metric": "f1", "quiet": True}
+    result = autotune.tune(
+        budget="20s", search_budget="30s", space=space, higher_is_better=True, out=tmp_path / "first", **described
+    )
+    assert (result.status, result.metric, result.test) == ("finished", "f1", 0.5)
+    assert result.recipe.parameters["kind"] == "good"
+    assert 2e-3 < result.recipe.parameters["lr"] < 5e-2
+    assert result.forecast.low <= result.validation <= result.forecast.high
+    assert "good" in (tmp_path / "first/model/weights.txt").read_text()
+    assert autotune.Recipe.load(tmp_path / "first") == result.recipe
+    again = autotune.train(tmp_path / "first", out=tmp_path / "second", **described)
+    assert again.recipe.parameters == result.recipe.parameters
+    with pytest.raises(autotune.InputError, match="budget in time"):
+        autotune.tune(budget="1e12flops", trainable=loop)
