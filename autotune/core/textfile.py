@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 from autotune.core.errors import InputError
 
@@ -53,30 +53,64 @@ def detect_encoding(path: Path) -> str:
     """A byte-order mark's encoding, else UTF-8, else Windows-1252."""
     with open_bytes(path) as file:
         head = file.read(_CHUNK)
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-        if b"\0" in head or len(head) - len(head.translate(None, _CONTROLS)) > len(head) / 50:
-            raise NotTextError(f"{path} is binary, not text. Save or unpack it as UTF-8 text.")
-        # The first bytes outside ASCII decide. Damage after them is reported, not reinterpreted.
+        if marked := _marked_encoding(path, head):
+            return marked
         while head and head.isascii():
             head = file.read(_CHUNK)
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(head, final=len(head) < _CHUNK)
-    invalid = text.count("\ufffd") - head.count("\ufffd".encode())
+    return _likelier_encoding(head)
+
+
+def _marked_encoding(path: Path, head: bytes) -> str | None:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    if b"\0" in head or len(head) - len(head.translate(None, _CONTROLS)) > len(head) / 50:
+        raise NotTextError(f"{path} is binary, not text. Save or unpack it as UTF-8 text.")
+    return None
+
+
+def _likelier_encoding(chunk: bytes) -> str:
+    """The first bytes outside ASCII decide. Damage after them is reported, not reinterpreted."""
+    text = codecs.getincrementaldecoder("utf-8")("replace").decode(chunk, final=len(chunk) < _CHUNK)
+    invalid = text.count("\ufffd") - chunk.count("\ufffd".encode())
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
     return "cp1252" if invalid > valid else "utf-8"
+
+
+class _AsUtf8(io.RawIOBase):
+    """Decides as `detect_encoding` does, but on the way, so that a large ASCII file is read only once."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._ready = file, io.BytesIO()
+        self._encoding: str | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._ready.readinto(buffer):
+            return count
+        chunk = self._file.read(_CHUNK)
+        if self._encoding is None and not chunk.isascii():
+            self._encoding = _likelier_encoding(chunk)
+        self._ready = io.BytesIO(chunk.decode("cp1252").encode() if self._encoding == "cp1252" else chunk)
+        return self._ready.readinto(buffer)
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """The file as text, every line ending as a line feed."""
-    encoding = detect_encoding(path)
+    with open_bytes(path) as raw:
+        marked = _marked_encoding(path, raw.read(_CHUNK))
     try:
-        with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding) as file:
-            yield file
+        with open_bytes(path) as raw:
+            source = raw if marked else io.BufferedReader(_AsUtf8(raw), _CHUNK)
+            with io.TextIOWrapper(source, marked or "utf-8") as text:
+                yield text
     except UnicodeError:
+        encoding = detect_encoding(path)
         with open_bytes(path) as raw, io.TextIOWrapper(raw, encoding, "replace") as file:
-            line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
+            line = next((number for number, each in enumerate(file, 1) if "\ufffd" in each), 1)
         raise InputError(
             f"{path}, line {line}: these bytes are not valid {encoding} text. Save the file as UTF-8."
         ) from None

@@ -20,7 +20,8 @@ def for_matmul(x: Tensor) -> Tensor:
 
 
 def _chunks(hidden: Tensor, weight: Tensor, *others: Tensor) -> "zip[tuple[Tensor, ...]]":
-    rows = max(64, _LOGITS_AT_ONCE.get(hidden.device.type, 1 << 28) // len(weight))
+    # Each chunk reads the whole weight, so a wide one needs more rows to pay for that.
+    rows = max(64, min(256, weight.size(1) // 2), _LOGITS_AT_ONCE.get(hidden.device.type, 1 << 28) // len(weight))
     return zip(*(each.split(rows) for each in (hidden, *others)), strict=True)
 
 
@@ -29,7 +30,8 @@ class _SummedLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         low_hidden, low_weight = for_matmul(hidden), for_matmul(weight)
         scored = (targets >= 0)[:, None]
-        to_hidden, to_weight, chances = [], torch.zeros_like(weight), []
+        to_hidden, chances = [], []
+        to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for rows, column in _chunks(low_hidden * scored, weight, targets.clamp_min(0)):
             error = (rows @ low_weight.T).softmax(-1)
             wanted = torch.arange(len(rows), device=rows.device), column
@@ -37,15 +39,18 @@ class _SummedLoss(torch.autograd.Function):
             error[wanted] = chances[-1] - 1
             error = error.to(rows.dtype)
             to_hidden.append(error @ low_weight)
-            to_weight += error.T @ rows
+            if to_weight is not None and to_weight.dtype == rows.dtype:
+                torch.addmm(to_weight, error.T, rows, out=to_weight)
+            elif to_weight is not None:
+                to_weight += error.T @ rows
         ctx.save_for_backward(torch.cat(to_hidden).to(hidden.dtype) * scored, to_weight)
         losses = -torch.cat(chances).float().clamp_min(torch.finfo(torch.float32).tiny).log()
         return (losses * scored[:, 0]).sum()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
         to_hidden, to_weight = ctx.saved_tensors
-        return to_hidden * upstream, to_weight * upstream, None
+        return to_hidden * upstream, None if to_weight is None else to_weight * upstream, None
 
 
 class Head(nn.Linear):

@@ -81,7 +81,7 @@ class _Cursor:
 def read_json(path: Path, expect: set[str]) -> Iterator[tuple[dict[str, Any], int]]:
     with open_text(path) as file:
         holder = _is_holder(_Cursor(path, file), expect)
-        file.seek(0)
+    with open_text(path) as file:
         cursor = _Cursor(path, file)
         if holder:
             yield from _held(cursor)

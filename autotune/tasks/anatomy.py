@@ -1,0 +1,151 @@
+"""What tuning a transformers model costs, counted from a copy that has no weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.nn.footprint import Footprint
+from autotune.nn.projection import Projection, block_ends
+from autotune.techniques.tuning import Adapters, BitFit, Full, Lora, PromptTuning, Tuning
+
+GROUP_PADDING = 1.15
+"""About how much more attention costs on groups of records of like length than on each record alone."""
+_FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
+_LOGITS_AT_ONCE = 1 << 28
+_LOGIT_BYTES = 10
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What goes through the model for one unit of a task: a token of a row, or an example."""
+
+    seq_len: int
+    tokens: float
+    records: float
+    attended: float
+    """The mean length of the record that a token is in."""
+    predictions: float
+    """How often the head runs."""
+    chunked: bool = False
+    """Whether logits are made a few at a time."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    weights: int
+    vectors: int
+    width: int
+    attention_width: int
+    layers: int
+    projections: tuple[Projection, ...]
+    repeats: float
+    """How often each block runs: more than once where layers share their weights."""
+    active_expert_weights: float
+    expert_activations: float
+    outputs: int
+    head_products: int
+    new_head: int
+    new_head_vectors: int
+
+    @classmethod
+    def of(cls, network: Any) -> Anatomy:
+        from autotune.nn.parts import blocks, linear_shape, new_head, projections
+
+        config, stack = network.config.get_text_config(), blocks(network)[1]
+        fresh = [network.get_submodule(name) for name in new_head(network)]
+        heads = fresh or [network.get_output_embeddings()]
+        shapes = [shape for head in heads for module in head.modules() if (shape := linear_shape(module))]
+        width = getattr(config, "hidden_size", None) or network.get_input_embeddings().embedding_dim
+        layers = getattr(config, "num_hidden_layers", len(stack))
+        per_head = getattr(config, "head_dim", None)
+        routed = getattr(config, "num_experts_per_tok", None) or 0
+        experts = [each for each in stack.parameters() if each.ndim == 3]
+        return cls(
+            weights=sum(each.numel() for each in network.parameters()),
+            vectors=sum(each.numel() for each in network.parameters() if each.ndim == 1),
+            width=width,
+            attention_width=per_head * config.num_attention_heads if per_head else width,
+            layers=layers,
+            projections=tuple(projections(network)),
+            repeats=layers / len(stack),
+            active_expert_weights=sum(routed * each[0].numel() for each in experts),
+            expert_activations=sum(routed * sum(each.shape[1:]) for each in experts),
+            outputs=config.num_labels if fresh else shapes[-1][1],
+            head_products=sum(inputs * outputs for inputs, outputs in shapes),
+            new_head=sum(each.numel() for head in fresh for each in head.parameters()),
+            new_head_vectors=sum(each.numel() for head in fresh for each in head.parameters() if each.ndim == 1),
+        )
+
+    def footprint(self, tuning: Tuning, traffic: Traffic, item_bytes: int, recompute: bool) -> Footprint:
+        """`item_bytes` is the size of a frozen weight, and of an activation."""
+        full, prompt = isinstance(tuning, Full), tuning.tokens if isinstance(tuning, PromptTuning) else 0
+        tokens = traffic.tokens + prompt * traffic.records
+        added = self._added(tuning)
+        own = sum(each.inputs * each.outputs for each in self.projections)
+        extra = sum(rows * columns for rows, columns in added)
+        base = own * self.repeats + self.active_expert_weights
+        attention = 4 * self.layers * self.attention_width * (traffic.attended + prompt) * tokens
+        blocks = 2 * (base + extra * self.repeats) * tokens + attention
+        head = 2 * self.head_products * traffic.predictions
+        unreached, blind = self._unreached(tuning)
+        attention_backward = 2 * attention * (1 - blind / self.layers)
+        backward = 2 * ((1 + full) * base + 2 * extra * self.repeats - unreached) * tokens + attention_backward
+        backward += head * (2 if full or self.new_head else 1)
+
+        if full:
+            trained = self.weights
+            added = [(each.outputs, each.inputs) for each in self.projections]
+        elif isinstance(tuning, BitFit):
+            trained = self.vectors + self.new_head - self.new_head_vectors
+        else:
+            biases = sum(rows for rows, _ in added) if isinstance(tuning, Adapters) else 0
+            trained = extra + biases + prompt * self.width + self.new_head
+        weights = self.weights if tuning.changes_base else self.weights + trained - self.new_head
+        quantised_share = own / (weights - trained) if tuning.quantised else 0.0
+        return Footprint(
+            seq_len=traffic.seq_len,
+            weights=weights,
+            trained_weights=trained,
+            forward_flops=blocks + head,
+            training_flops=blocks * (1 + recompute) + head + backward,
+            layers=self.layers,
+            activations=self.layers * self.width * tokens,
+            activation_bytes=self._kept_bytes(item_bytes, recompute) * tokens + self._logit_bytes(traffic),
+            attention_flops=attention * (1 + recompute) + attention_backward,
+            logits=self.outputs * traffic.predictions,
+            frozen_weight_bytes=quantised_share * _FOUR_BIT_BYTES + (1 - quantised_share) * item_bytes,
+            matrices=tuple(added),
+        )
+
+    def _added(self, tuning: Tuning) -> list[tuple[int, int]]:
+        """The (outputs, inputs) of the matrices that the method puts into the blocks."""
+        if isinstance(tuning, Lora):
+            sides = [(each.inputs, each.outputs) for each in tuning.chosen(self.projections)]
+        elif isinstance(tuning, Adapters):
+            sides = [(each.outputs, each.outputs) for each in block_ends(self.projections)]
+        else:
+            return []
+        return [shape for inputs, outputs in sides for shape in ((tuning.rank, inputs), (outputs, tuning.rank))]
+
+    def _unreached(self, tuning: Tuning) -> tuple[int, bool]:
+        """The weights before anything trained, which the backward pass skips; and whether it skips an attention."""
+        first = [each for each in self.projections if each.block == 0]
+        attention = [each for each in first if each.in_attention]
+        if isinstance(tuning, Adapters):
+            skipped = first
+        elif isinstance(tuning, Lora):
+            skipped = attention[:-1] if tuning.targets != "mlp" else first[: max(len(attention), len(first) - 1)]
+        else:
+            skipped = []
+        return sum(each.inputs * each.outputs for each in skipped), len(skipped) >= len(attention) > 0
+
+    def _kept_bytes(self, item_bytes: int, recompute: bool) -> float:
+        """For each token: what enters and leaves the projections, attention's copies, and the norms' in fp32."""
+        sides = sum(each.inputs + each.outputs for each in self.projections) * self.repeats + self.expert_activations
+        layer = item_bytes * (1.25 * sides / self.layers + 4 * self.attention_width) + 16 * self.width
+        return 4 * self.width * self.layers + 2 * layer if recompute else (self.layers + 1) * layer
+
+    def _logit_bytes(self, traffic: Traffic) -> float:
+        logits = self.outputs * max(traffic.predictions, 1)
+        return _LOGIT_BYTES * min(logits, _LOGITS_AT_ONCE / traffic.seq_len) if traffic.chunked else 16 * logits

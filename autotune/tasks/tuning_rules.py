@@ -1,0 +1,63 @@
+"""Rules of thumb for fine-tuning, from published recipes."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from autotune.core.devices import Devices
+from autotune.tasks.rules import Rules
+from autotune.techniques.catalogue import CATALOGUE
+from autotune.techniques.stack import Stack, Value
+from autotune.techniques.tuning import tuning_of
+
+_SHORT_RUN_STEPS = 500
+
+
+class TuningRules(Rules):
+    """For a causal model. A token is a token."""
+
+    dials: tuple[str, ...] = ("batch_tokens", "lr", "weight_decay")
+    rate_differs_by = "tuning"
+    most_epochs: float = 3
+    least_batch = 256
+    fewest_trial_steps, fewest_trial_tokens = 8, 4_000
+
+    def __init__(self, weights: int, methods: Sequence[str], devices: Devices) -> None:
+        """`methods` are those that fit the devices, the formula's first."""
+        self._weights = weights
+        options: dict[str, tuple[Value, ...]] = {"optimizer": ("adamw",), "tuning": tuple(methods)}
+        options["clipping"] = (True, False)
+        if devices.gpus and devices.has_bf16:
+            options["precision"] = ("bf16", "tf32", "fp32")  # it also halves the frozen weights
+        self.options = options
+        first = CATALOGUE[methods[0]].effect
+        self.effects = {name: (CATALOGUE[name].effect - first, CATALOGUE[name].spread) for name in methods}
+
+    def params(self, tokens: float) -> float:
+        return self._weights
+
+    def most_params(self, unique_tokens: float) -> float:
+        return self._weights
+
+    def batch_tokens(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
+        # A few hundred steps in a run of minutes, and the usual 64k tokens in one of 100M.
+        return float(0.6 * tokens**0.62)
+
+    def lr(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
+        # The usual 2e-5 to 5e-5 is for thousands of steps. Fewer must each go further.
+        rate, power = tuning_of(Stack.of({"tuning": settings.get("tuning", self.options["tuning"][0])})).rate
+        haste = (tokens / float(settings["batch_tokens"]) / _SHORT_RUN_STEPS) ** -0.25
+        return float(rate * (max(params, 1e6) / 1e8) ** -power * min(1.3, max(0.3, haste)))
+
+    def weight_decay(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
+        return 0.01
+
+
+class ClassifierRules(TuningRules):
+    """A token is an example."""
+
+    most_epochs: float = 8
+    least_batch = 8
+    fewest_trial_steps, fewest_trial_tokens = 32, 512
+
+    def batch_tokens(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
+        return min(256.0, max(16.0, 0.2 * math.sqrt(tokens)))

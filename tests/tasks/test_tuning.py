@@ -1,0 +1,207 @@
+"""What holds for every tuning method, in both tasks."""
+
+import copy
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+import bitsandbytes  # noqa: F401  (registers the kernel that `counted` names)
+import peft
+import pytest
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from autotune.core.devices import Devices, Gpu
+from autotune.core.layout import Layout
+from autotune.tasks import classify, finetune
+from autotune.tasks.base import Blueprint, Request
+from autotune.techniques.catalogue import CATALOGUE
+from autotune.techniques.stack import Stack
+from tests.support import ROOT
+from tests.tasks.tuning import (
+    CPU,
+    METHODS,
+    build,
+    byte_tokenizer,
+    first_batch,
+    instructions,
+    labelled,
+    save,
+    score,
+    tiny_model,
+    train,
+    write,
+)
+
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+@pytest.fixture(scope="module", params=["gpt2", "llama", "distilbert", "bert"])
+def case(request, tmp_path_factory):
+    folder, encoder = tmp_path_factory.mktemp(request.param), "bert" in request.param
+    data = write(folder / "data.jsonl", (labelled if encoder else instructions)(90))
+    asked = Request((data,), model=tiny_model(folder / "model", request.param, encoder))
+    task = classify if encoder else finetune
+    return task, asked, pickle.loads(pickle.dumps(task.open_subject(asked)))
+
+
+def rows_for(subject, tokens):
+    return max(1, tokens // (30 if subject.seq_len == 1 else subject.seq_len))
+
+
+@every_method
+def test_it_learns_and_what_is_saved_scores_the_same(case, method, tmp_path):
+    task, request, subject = case
+    model, blueprint = build(subject, method)
+    frozen = {name: each.clone() for name, each in model.named_parameters() if not each.requires_grad}
+    losses = train(subject, model, 12, rows_for(subject, 320), 3e-3 if "lora" in method or method == "full" else 2e-2)
+    assert sum(losses[-3:]) < sum(losses[:3])
+    assert all(each.equal(model.get_parameter(name)) for name, each in frozen.items())
+    assert bool(frozen) == (method != "full")
+
+    folder = save(subject, model, blueprint, tmp_path / "saved")
+    evaluation = task.evaluate(folder, request, subject.fingerprint, CPU)
+    assert (evaluation.split, evaluation.value) == ("test", pytest.approx(score(subject, model), rel=1e-4))
+
+    # The libraries' own forward pass, on what they load themselves, agrees with ours.
+    loaded = [task.load(folder)]
+    auto_class = getattr(transformers, subject.auto_class)
+    if method in ("full", "bitfit"):
+        loaded.append(auto_class.from_pretrained(folder))
+    elif method in ("lora", "prompt_tuning"):
+        base = auto_class.from_pretrained(request.model, config=transformers.AutoConfig.from_pretrained(folder))
+        loaded.append(peft.PeftModel.from_pretrained(base, folder))
+    ids = loaded[0].tokenizer("pear plum", return_tensors="pt")["input_ids"]
+    for network in loaded:
+        logits = network.eval()(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0]
+        if task is classify:
+            assert torch.allclose(model(ids[0], 0 * ids[0], (ids.numel(),))[0], logits, atol=1e-4)
+        else:
+            nats = torch.nn.functional.cross_entropy(logits[-ids.numel() :], ids[0], reduction="sum")
+            assert model(ids[0], ids[0], (ids.numel(),)).item() == pytest.approx(nats.item(), rel=1e-4)
+
+
+def counted(subject, model, rows):
+    """Attention's fused kernel and bitsandbytes' are hidden from torch's counter."""
+    four_bit = {torch.ops.bitsandbytes.gemm_4bit: lambda given, _, shape, *a, **k: 2 * given.numel() * shape[0]}
+    batch = first_batch(subject, rows)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=four_bit) as counter:
+        with torch.no_grad():
+            model(*batch)
+        forward = counter.get_total_flops()
+        model(*batch).backward()
+    return forward / rows / subject.seq_len, (counter.get_total_flops() - forward) / rows / subject.seq_len
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [*((method, {}) for method in METHODS), *(("lora", {"lora.targets": each}) for each in ("attention", "mlp"))],
+)
+def test_its_footprint_is_what_torch_counts(case, method, settings):
+    subject = case[2]
+    model, blueprint = build(subject, method, **settings)
+    footprint = subject.footprint(blueprint)
+    measured = counted(subject, model, subject.train_tokens // subject.seq_len)
+    assert (footprint.forward_flops, footprint.training_flops) == pytest.approx(measured, rel=0.05)
+    assert footprint.trained_weights == sum(each.numel() for each in model.parameters() if each.requires_grad)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_its_activations_are_no_more_than_the_footprint_says(case, method):
+    subject, kept = case[2], {}
+    model, blueprint = build(subject, method)
+    rows = rows_for(subject, 3000)
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(*first_batch(subject, rows))
+    allowed = subject.footprint(blueprint).activation_bytes * rows * subject.seq_len
+    assert allowed / 3 < sum(kept.values()) < allowed
+
+
+def test_where_memory_is_short_it_recomputes_for_the_same_gradient(case):
+    roomy, cramped = case[2], copy.copy(case[2])
+    cramped.devices = Devices(1, (Gpu("0", "small", 1e6, 8.0),))
+    gradients, costs = [], []
+    for subject in (roomy, cramped):
+        model, blueprint = build(subject, "lora")
+        costs.append(counted(subject, model, subject.train_tokens // subject.seq_len)[1])
+        assert subject.footprint(blueprint).training_flops == pytest.approx(costs[-1], rel=0.05)
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]))
+    assert costs[1] > 1.25 * costs[0]
+    assert torch.allclose(*gradients, atol=1e-6)
+
+
+def test_any_split_of_a_batch_gives_the_same_gradient(case):
+    subject, gradients = case[2], []
+    for batches in ([first_batch(subject, 8)], [first_batch(subject, 2, r, 2, s) for r in (0, 1) for s in (0, 4)]):
+        model, _ = build(subject)
+        for batch in batches:
+            (model(*batch) / len(batches)).backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters()]))
+    assert torch.allclose(*gradients, atol=1e-5)
+
+
+def test_dropout_is_off_unless_asked_for(case):
+    subject = case[2]
+    batch, plain, dropping = first_batch(subject, 2), build(subject)[0], build(subject, dropout=True)[0]
+    assert plain(*batch) == plain(*batch)
+    assert (dropping(*batch) == dropping(*batch)) == (plain.plain.config.model_type == "llama")  # its config has none
+
+
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_in_bf16_frozen_weights_have_no_full_precision_copy(case, method):
+    subject = case[2]
+    model, blueprint = build(subject, method, precision="bf16")
+    assert all((each.dtype == torch.float32) == each.requires_grad for each in model.parameters())
+    assert subject.footprint(blueprint).frozen_weight_bytes <= 2
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(*first_batch(subject, 1))
+    loss.backward()
+    assert all(each.grad.isfinite().all() for each in model.parameters() if each.requires_grad)
+
+
+def test_an_8b_model_is_planned_to_fit_one_24_gb_card(tmp_path):
+    shape = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+    transformers.LlamaConfig(**shape, num_key_value_heads=8, max_position_embeddings=8192).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()  # the driver must not read it
+    data = write(tmp_path / "data.jsonl", instructions(600))
+    request = Request((data,), model=str(tmp_path), seq_len=4096, devices=Devices(8, (Gpu("0", "L4", 24e9, 8.9),)))
+    subject = finetune.open_subject(request)
+    assert subject.rules.options["tuning"][0] == "qlora"
+    assert "full" not in subject.rules.options["tuning"]
+    blueprint = Blueprint(subject.sizes[0], 4096, Stack.of({"tuning": "qlora", "precision": "bf16"}))
+    footprint = subject.footprint(blueprint)
+    # Meta's count of the weights, and peft's for rank 16 on every linear layer.
+    assert (subject.sizes[0].params, footprint.trained_weights) == (8_030_261_248, 41_943_040)
+    assert subject.recomputes(blueprint)
+    assert 6e9 < footprint.weights * footprint.frozen_weight_bytes + 4096 * footprint.activation_bytes < 16e9
+
+    large = finetune.open_subject(replace(request, devices=Devices(8, (Gpu("0", "H100", 80e9, 9.0),))))
+    assert large.rules.options["tuning"][0] == "lora"
+
+
+def test_four_bit_weights_refuse_zero_3():
+    stack = Stack.of({"tuning": "qlora"})
+    assert "ZeRO-3" in stack.conflict(Layout(micro_batch=1, zero=3))
+    assert stack.conflict(Layout(micro_batch=1, zero=2)) is None
+
+
+def test_the_tasks_load_without_torch():
+    code = "import sys, autotune.tasks.finetune, autotune.tasks.classify; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_manual_lists_every_method_and_packed_model():
+    manual = (ROOT / "docs/fine-tuning.md").read_text()
+    names = [name for name, entry in CATALOGUE.items() if "pretrained" in entry.needs]
+    assert [
+        name for name in (*names, *finetune.PACKED_MODELS, *classify.PACKED_MODELS) if f"`{name}`" not in manual
+    ] == []
