@@ -3,24 +3,22 @@
 The deal follows the pixels' hashes, so it ignores order, is the same for every seed, and keeps copies together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from autotune.core.errors import InputError
+from autotune.data.blend import Blend, rank_draws
 from autotune.data.image_store import ImageStore
 from autotune.data.locate import SPLITS, Source
-from autotune.data.order import drawn
 
 Indices = NDArray[np.int64]
 
 _FEWEST_IMAGES = 10
 _ENOUGH_TO_RANK = 5000
 """So many give an accuracy of 90% to within 0.4 points."""
-_TURNS_IN_A_ROUND = 10_000
 
 
 @dataclass(frozen=True)
@@ -31,27 +29,12 @@ class Deal:
     weights: tuple[float, ...] | None
     notes: tuple[str, ...]
 
-    @cached_property
-    def _pools(self) -> tuple[Indices, ...]:
-        return self.train if self.weights else (np.concatenate(self.train),)
-
-    @cached_property
-    def _turns(self) -> list[tuple[int, int, int]]:
-        """One round, evenly mixed: each turn's pool, which of that pool's turns it is, and of how many."""
-        weights = self.weights or (1.0,)
-        length = _TURNS_IN_A_ROUND if self.weights else 1
-        quotas = [max(1, round(length * weight / sum(weights))) for weight in weights]
-        turns = [(pool, turn, quota) for pool, quota in enumerate(quotas) for turn in range(quota)]
-        return sorted(turns, key=lambda each: (each[1] + 0.5) / each[2])
-
-    def draw(self, first: int, count: int, seed: int) -> Indices:
-        """A stretch of the endless training stream."""
-        indices = []
-        for place in range(first, first + count):
-            rounds, within = divmod(place, len(self._turns))
-            pool, turn, quota = self._turns[within]
-            indices.append(self._pools[pool][drawn(rounds * quota + turn, len(self._pools[pool]), seed)])
-        return np.array(indices)
+    def batches(self, rows: int, seed: int, rank: int, ranks: int, skip: int) -> Iterator[Indices]:
+        """This rank's share of the endless training stream."""
+        pools = self.train if self.weights else (np.concatenate(self.train),)
+        blend = Blend([len(pool) for pool in pools], self.weights or (1.0,), seed)
+        for draws in rank_draws(rows, rank, ranks, skip):
+            yield np.array([pools[pool][row] for pool, row in map(blend.row, draws)])
 
 
 def deal_images(store: ImageStore, sources: Sequence[Source]) -> Deal:

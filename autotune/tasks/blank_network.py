@@ -1,6 +1,5 @@
 """Builds an untrained transformers model, and finds out by trial what its architecture allows."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,7 +80,7 @@ def examine(config: Any, name: str, masked: bool) -> Findings:
         raise InputError(f"--model {name} has an encoder and a decoder. Give a model with only one.")
     if type(config) not in mapping:
         raise _wrong_kind(name, kind, masked)
-    given = json.loads(config.to_json_string(use_diff=False))
+    given = config.to_dict()
     dropouts = [key for key, value in given.items() if key.endswith(_DROPOUT_ENDINGS) and isinstance(value, float)]
     settings = {key: value for key, value in given.items() if key not in _LEFT_BEHIND} | dict.fromkeys(dropouts, 0.0)
     _check_dimensions(config, name)
@@ -91,7 +90,7 @@ def examine(config: Any, name: str, masked: bool) -> Findings:
         raise InputError(f"--model {name} cannot be built ({one_line(error)}). Mend the config.") from None
     cause = ""
     for narrowing in NARROWINGS:
-        family = Family(settings, dict(config.attribute_map), narrowing)
+        family = Family(settings, dict(config.attribute_map), narrowing, _fewest_layers(config))
         try:
             with quiet(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
@@ -109,7 +108,7 @@ def examine(config: Any, name: str, masked: bool) -> Findings:
             longest -= (config.pad_token_id or 0) + 1
         longest = longest if longest and longest > 0 else None
         return Findings(family, chunked, longest, follows, any(given[key] for key in dropouts))
-    raise InputError(f"--model {name}: a small {kind} model fails to run ({cause}). Mend the config, or give another.")
+    raise InputError(f"--model {name}: no small copy of it runs ({cause}). Check the config, or give another.")
 
 
 def _wrong_kind(name: str, kind: str, masked: bool) -> InputError:
@@ -126,6 +125,12 @@ def _check_dimensions(config: Any, name: str) -> None:
     heads, shared = (getattr(config, each, None) for each in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(shared, int) and (shared < 1 or heads % shared):
         raise InputError(f"--model {name}: num_key_value_heads is {shared}. Make it divide the {heads} heads.")
+
+
+def _fewest_layers(config: Any) -> int:
+    """One layer cannot learn to copy from its context; and a hybrid needs a layer of each kind."""
+    kinds = [kind.replace("sliding", "full") for kind in getattr(config, "layer_types", None) or ()]
+    return max([2, *(kinds.index(kind) + 1 for kind in kinds)])
 
 
 def _smallest(family: Family, masked: bool) -> Any:

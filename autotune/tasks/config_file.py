@@ -1,5 +1,6 @@
 """Reads the config of an architecture that is to be trained from scratch. No code from the hub is run."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -7,9 +8,8 @@ from typing import Any
 
 from autotune.core.errors import InputError, unknown
 from autotune.core.textfile import read_text
+from autotune.tasks import hub
 from autotune.tasks.copies import Settings
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def one_line(error: Exception) -> str:
@@ -18,9 +18,18 @@ def one_line(error: Exception) -> str:
 
 def read_config(name: str) -> Any:
     """From a JSON file, a folder with a config.json, or a hub name. Of a multimodal model, the text part."""
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path := path / "config.json").is_file():
+        raise InputError(f"--model {name} has no config.json. Give that file, or the folder that holds it.")
+    if not path.exists() and path.suffix == ".json":
+        raise InputError(f"--model {name}: no such file or folder. Check the path.")
+    config = _checked(_read_json(path), name) if path.exists() else hub.read_config(name)
+    return config if config.is_encoder_decoder else config.get_text_config()
+
+
+def _checked(settings: Settings, name: str) -> Any:
     from transformers import CONFIG_MAPPING
 
-    settings = _read_json(_find(name))
     kind = settings.get("model_type")
     if not isinstance(kind, str):
         raise InputError(
@@ -36,8 +45,7 @@ def read_config(name: str) -> Any:
         )
         raise InputError(f"--model {name}: {hint}")
     try:
-        config = config_of(settings)
-        return config if config.is_encoder_decoder else config.get_text_config()
+        return config_of(settings)
     except Exception as error:  # each architecture checks its own settings, in its own way
         raise InputError(f"--model {name} is not a valid {kind} config ({one_line(error)}). Mend it.") from None
 
@@ -45,39 +53,19 @@ def read_config(name: str) -> Any:
 def config_of(settings: Settings) -> Any:
     from transformers import CONFIG_MAPPING
 
-    own = json.loads(json.dumps(settings))  # a config changes the dicts that it is given
+    own = copy.deepcopy(settings)  # a config changes the dicts that it is given
     # An attention or experts implementation can name a kernel on the hub.
     return CONFIG_MAPPING[own["model_type"]].from_dict({k: v for k, v in own.items() if "_implementation" not in k})
 
 
-def _find(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise InputError(f"--model {name} has no config.json. Give that file, or the folder that holds it.")
-        return path / "config.json"
-    if path.exists():
-        return path
-    if path.suffix == ".json" or not _HUB_NAME.fullmatch(name):
-        raise InputError(f"--model {name}: no such file or folder. Check the path.")
-    from transformers.utils import cached_file
-
-    try:
-        return Path(cached_file(name, "config.json"))
-    except Exception as error:  # the library, the hub's client and the network each have their own kinds
-        raise InputError(
-            f"--model {name}: no such file or folder, and the hub gave no config ({one_line(error)}). "
-            "Check the name; for a gated model, run `hf auth login`."
-        ) from None
-
-
 def _read_json(file: Path) -> Settings:
-    def once_each(pairs: list[tuple[str, Any]]) -> Settings:
+    def once_each(pairs: list[tuple[str, Any]]) -> Settings | float:
         found: Settings = {}
         for key, value in pairs:
             if found.setdefault(key, value) is not value and found[key] != value:
                 raise InputError(f"{file} gives {key!r} twice. Keep one.")
-        return found
+        # This is how transformers writes infinity and NaN.
+        return float(found["__float__"]) if found.get("__float__") in ("Infinity", "-Infinity", "NaN") else found
 
     try:
         settings = json.loads(read_text(file), object_pairs_hook=once_each)

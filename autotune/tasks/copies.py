@@ -11,6 +11,7 @@ Dial = Mapping[str, int | float | str]
 
 _WIDTHS = sorted({32, 48, *(multiple << power for multiple in (4, 5, 6) for power in range(4, 13))} - {80})
 _INNER_WIDTHS = (
+    "attention_hidden_size",
     "d_ff",
     "dense_intermediate_size",
     "dff",
@@ -31,7 +32,7 @@ _INNER_WIDTHS = (
     "word_embed_proj_dim",
 )
 _PER_HEAD = ("head_dim", "query_pre_attn_scalar", "rotary_dim")
-_SHARED_HEADS = ("num_key_value_heads", "num_kv_heads")
+_SHARED_HEADS = ("num_key_value_heads", "num_kv_heads", "n_groups")
 _DEPTH_POWER = 0.63
 """Depth grows with width as it does in GPT-2 and Llama."""
 _NEARLY_WHOLE = 0.9
@@ -46,6 +47,7 @@ class Family:
     aliases: Mapping[str, str]
     """This architecture's own names for the usual settings."""
     narrowing: str
+    fewest_layers: int
 
     def _name(self, usual: str) -> str:
         return self.aliases.get(usual, usual)
@@ -71,8 +73,7 @@ class Family:
         for wanted in _WIDTHS:
             narrow = max(1, round(wanted / self._head_size_at(wanted))) * self._head_size_at(wanted)
             if narrow < _NEARLY_WHOLE * width:
-                # One layer cannot learn to copy from its context, so it says little about deeper models.
-                depth = max(min(2, layers), round(layers * (narrow / width) ** _DEPTH_POWER))
+                depth = max(min(self.fewest_layers, layers), round(layers * (narrow / width) ** _DEPTH_POWER))
                 shapes.add((width if self.narrowing == NARROWINGS[-1] else narrow, depth))
         return [{"width": each, "layers": depth} for each, depth in sorted({*shapes, (width, layers)})]
 
@@ -98,8 +99,9 @@ class Family:
         for name in _PER_HEAD:
             if self._whole(name):
                 changes[name] = 2 * max(1, round(self._whole(name) * head_share / 2))
-        if all_heads := self._whole("num_attention_heads"):
-            heads = changes["num_attention_heads"] = max(1, round(all_heads * share / head_share))
+        heads_name = "num_attention_heads" if self._whole("num_attention_heads") else "num_heads"
+        if all_heads := self._whole(heads_name):
+            heads = changes[heads_name] = max(1, round(all_heads * share / head_share))
             for name in _SHARED_HEADS:
                 if self._whole(name):
                     # The largest group that divides the heads and is no larger than the given one.

@@ -21,7 +21,7 @@ from autotune.nn.footprint import Footprint
 from autotune.nn.vision_plans import DIALS, PLANS, Frame, Plan
 from autotune.tasks.base import Batch, Blueprint, Evaluation, Request, Scoring, Subject
 from autotune.tasks.metric import ACCURACY
-from autotune.tasks.rules import ExampleRules
+from autotune.tasks.rules import ExampleRules, Rules
 from autotune.tasks.sizes import AnySize, Size
 from autotune.techniques.stack import Value
 
@@ -38,7 +38,11 @@ class ImageRules(ExampleRules):
         return 0.3 * tokens
 
     def batch_tokens(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
-        return max(32.0, 0.25 * math.sqrt(tokens))
+        return max(32.0, super().batch_tokens(params, tokens, settings))
+
+    def lr(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
+        # Both models are normalised throughout, so Muon bears the rate that it does on text.
+        return Rules.lr(self, params, tokens, settings) * (1.0 if settings["optimizer"] == "muon" else 0.5)
 
 
 class ImageSubject(Subject):
@@ -83,10 +87,7 @@ class ImageSubject(Subject):
         return blueprint.stack.adapt(model)
 
     def batches(self, seq_len: int, rows: int, seed: int, rank: int, ranks: int, skip: int = 0) -> Iterator[Batch]:
-        first = skip + rank * rows
-        while True:
-            yield self.store.take(self.deal.draw(first, rows, seed))
-            first += rows * ranks
+        return map(self.store.take, self.deal.batches(rows, seed, rank, ranks, skip))
 
     def held_out(self, scoring: Scoring, seq_len: int, rows: int) -> Iterator[Batch]:
         indices = self._scored(scoring)

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.data.masking import mask_for_scoring, mask_for_training, places_in_a_row
-from autotune.data.prepare import encode_blocks
-from autotune.data.sources import survey
-from autotune.data.splits import split_blocks
 from autotune.data.tokens import HeldOut, TokenStore
-from autotune.data.vocabulary import Vocabulary, load_vocabulary
+from autotune.data.vocabulary import load_vocabulary
 from autotune.tasks.base import Batch, Blueprint, Evaluation, Request, Scoring
 from autotune.tasks.metric import Metric
 from autotune.tasks.pretraining import PretrainingSubject, examine_model, load_network
+from autotune.tasks.text import texts_to_score
 
 if TYPE_CHECKING:
     import torch
@@ -91,7 +89,7 @@ def evaluate(folder: Path, request: Request, trained_on: str | None, device: tor
 
     network = load_network(folder, masked=True).to(device)
     model, seq_len = TokenLoss(network), network.config.trained_seq_len
-    texts, own, notes = _texts(load_vocabulary(str(folder)), request, trained_on)
+    texts, own, notes = texts_to_score(load_vocabulary(str(folder)), request, trained_on)
     judged, size = [], 0
     with torch.no_grad():
         for text in texts:
@@ -99,17 +97,3 @@ def evaluate(folder: Path, request: Request, trained_on: str | None, device: tor
             judged += [_judge(model, to_device(batch, device)) for batch in batches]
             size += int(text.size)
     return Evaluation(BITS_PER_MASKED_TOKEN.name, _bits_per_masked_token(judged), "test" if own else "all", size, notes)
-
-
-def _texts(
-    vocabulary: Vocabulary, request: Request, trained_on: str | None
-) -> tuple[Iterator[HeldOut], bool, tuple[str, ...]]:
-    corpus = survey(request.sources, columns=request.columns)
-    own = trained_on == corpus.fingerprint
-    encoded = encode_blocks((block for block in split_blocks(corpus) if block.split == "test" or not own), vocabulary)
-    groups = iter(lambda: list(itertools.islice(encoded, 1024)), [])
-    texts = (
-        HeldOut.join([ids for _, ids in group], sum(len(block.text) for block, _ in group), vocabulary.end_id)
-        for group in groups
-    )
-    return texts, own, corpus.notes

@@ -29,7 +29,11 @@ if TYPE_CHECKING:
 _USUAL_TOKENS = {"pad": ("[PAD]", "<pad>"), "mask": ("[MASK]", "<mask>"), "cls": ("[CLS]",), "sep": ("[SEP]",)}
 
 
-class ExpertRules(Rules):
+class ArchitectureRules(Rules):
+    doubt = 1.5  # the rules were measured on the built-in decoder
+
+
+class ExpertRules(ArchitectureRules):
     # Muon would take a layer's whole stack of experts for one matrix.
     options = MappingProxyType({"optimizer": ("adamw",)})
 
@@ -51,6 +55,7 @@ def examine_model(request: Request, masked: bool, default: Settings | None = Non
 
 class PretrainingSubject(TextSubject):
     traits = frozenset({"trainer", "from_scratch"})
+    rules = ArchitectureRules()
     masked = False
 
     def __init__(self, name: str | None, findings: Findings, store: TokenStore) -> None:

@@ -142,10 +142,9 @@ def test_sources_are_drawn_by_weight_or_else_by_size(tmp_path):
     small = npz(tmp_path / "a.npz", images=PIXELS[::3], labels=LABELS[::3])
     large = npz(tmp_path / "b.npz", images=255 - PIXELS, labels=LABELS)
     _, weighted = dealt(f"{small}:3", f"{large}:1")
-    assert (weighted.draw(0, 400, 0) < 20).sum() == 300
-    assert (weighted.draw(0, 400, 0)[123:] == weighted.draw(123, 277, 0)).all()
+    assert (next(weighted.batches(400, 0, 0, 1, 0)) < 20).sum() == 300
     _, plain = dealt(small, large)
-    assert Counter(plain.draw(0, 128, 0)) == dict.fromkeys(np.concatenate(plain.train), 2)
+    assert Counter(next(plain.batches(128, 0, 0, 1, 0))) == dict.fromkeys(np.concatenate(plain.train), 2)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import itertools
 import pickle
 import subprocess
 import sys
@@ -11,10 +10,11 @@ from PIL import Image
 
 from autotune.core.errors import InputError
 from autotune.nn.batches import to_device
+from autotune.recipe.job import FINAL_SCORINGS, Job
 from autotune.tasks import image
-from autotune.tasks.base import Blueprint, Request, Scoring
+from autotune.tasks.base import Request, Scoring
 from autotune.techniques.augmentation import Augmentation, Cutout, Flip, LabelSmoothing, Shift
-from autotune.techniques.stack import Stack
+from tests.support import ROOT, make_planner, run_here
 
 CPU = torch.device("cpu")
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -37,27 +37,16 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module", params=["convnet", "vit"])
 def trained(request, data, tmp_path_factory):
     subject = pickle.loads(pickle.dumps(image.open_subject(Request(data.sources, model=request.param))))
-    blueprint = Blueprint(subject.sizes[0], 1, Stack.of({"optimizer": "adamw", "shift": True, "flip": True}))
-    torch.manual_seed(0)
-    model = subject.build(blueprint, CPU)
-    optimizer = blueprint.stack.optimizer.build(subject.roles(model), 0.005, 0.0, blueprint.stack)
-    for batch in itertools.islice(subject.batches(1, 16, 0, 0, 1), 40):
-        model(*blueprint.stack.augment(to_device(batch, CPU))).backward()
-        optimizer.step()
-        model.zero_grad()
-    folder = tmp_path_factory.mktemp("model")
-    subject.save(model, {name: model.state_dict()[name] for name in subject.saved_names(model)}, blueprint, folder)
-    return subject, model, folder
+    planner, folder = make_planner(subject, {"flip": True}), tmp_path_factory.mktemp("run") / "model"
+    recipe = planner.recipe(planner.sizes[0], 1000, {}, planner.on_ranks(1))
+    return subject, run_here(Job(recipe, scorings=FINAL_SCORINGS, save_to=folder), subject), folder
 
 
 def test_it_learns_and_the_saved_model_scores_the_same(trained, data):
-    subject, model, folder = trained
-    batches = [to_device(batch, CPU) for batch in subject.held_out(Scoring("test"), 1, 7)]
-    score = subject.score([subject.judge(model, batch) for batch in batches], Scoring("test"))
+    subject, outcome, folder = trained
     result = image.evaluate(folder, data, subject.fingerprint, CPU)
-    assert score > 0.9
-    assert (result.value, result.split, result.examples) == (score, "test", 30)
-    assert torch.equal(image.load(folder)(batches[0][0]), model(batches[0][0]))
+    assert outcome.scores["test"] > 0.9
+    assert (result.value, result.split, result.examples) == (outcome.scores["test"], "test", 30)
 
 
 def test_other_pictures_are_fitted_to_the_model_and_classes_matched_by_name(trained, tmp_path):
@@ -87,7 +76,7 @@ def test_ranks_share_one_stream_that_can_start_anywhere(data):
     subject = image.open_subject(data)
     whole = next(subject.batches(1, 24, 5, 0, 1))[0]
     second_rank = subject.batches(1, 4, 5, 1, 2, skip=8)
-    assert (next(second_rank)[0] == whole[12:16]).all() and (next(second_rank)[0] == whole[20:]).all()
+    assert (next(second_rank)[0] == whole[9:16:2]).all() and (next(second_rank)[0] == whole[17::2]).all()
 
 
 def test_the_driver_loads_no_torch(data):
@@ -140,11 +129,11 @@ def test_cutout_hides_one_small_rectangle():
 
 
 def test_label_smoothing_charges_for_certainty(trained):
-    subject, model, _ = trained
+    subject, model = trained[0], image.load(trained[2])
     batch = to_device(next(subject.batches(1, 16, 0, 0, 1)), CPU)
     assert model(*LabelSmoothing().augment(batch)) > model(*batch) + 0.05
 
 
 def test_the_manual_lists_every_augmentation():
-    manual = (Path(__file__).parents[2] / "docs/images.md").read_text()
+    manual = (ROOT / "docs/images.md").read_text()
     assert [each.name for each in Augmentation.__subclasses__() if f"`{each.name}`" not in manual] == []

@@ -2,7 +2,6 @@ import itertools
 import json
 import math
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +13,14 @@ from autotune.core.errors import InputError
 from autotune.data.vocabulary import load_vocabulary
 from autotune.nn.batches import to_device
 from autotune.nn.roles import matrix_shapes
+from autotune.recipe.job import FINAL_SCORINGS, Job
 from autotune.tasks import mlm, scratch_lm
 from autotune.tasks.base import Blueprint, Request, Scoring
 from autotune.techniques.stack import Stack
+from tests.support import ROOT, make_planner, run_here
 
 CPU = torch.device("cpu")
-PUBLISHED = sorted((Path(__file__).parents[3] / "shared/data/configs/models").glob("*.json"))
+PUBLISHED = sorted((ROOT.parent / "shared/data/configs/models").glob("*.json"))
 STACK = Stack.of({"optimizer": "adamw"})
 SMALL = {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 6, "intermediate_size": 192}
 GROUPED = SMALL | {"num_key_value_heads": 2, "head_dim": 16}
@@ -54,7 +55,9 @@ def built(subject, blueprint):
 
 def assert_footprint_is_counted(subject, blueprint):
     model, batch = built(subject, blueprint)
-    model.network.set_experts_implementation("eager")  # torch's counter knows neither fused kernel
+    # torch's counter knows neither the experts' fused kernel nor attention's.
+    if "experts" in " ".join(subject.notes):
+        model.network.set_experts_implementation("batched_mm")
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(*batch).backward()
     footprint = subject.footprint(blueprint)
@@ -85,24 +88,17 @@ def test_loss_and_gradients_equal_the_models_own(opened):
 
 def test_it_learns_and_transformers_loads_what_is_saved(opened, store, corpus_folder, tmp_path):
     task, subject, blueprint = opened
-    model, _ = built(subject, blueprint)
-    optimizer = STACK.optimizer.build(subject.roles(model), 0.005, 0.0, STACK)
-    for batch in itertools.islice(subject.batches(32, 4, 0, 0, 1), 12):
-        model(*to_device(batch, CPU)).backward()
-        optimizer.step()
-        model.zero_grad()
-    with torch.no_grad():
-        judged = [subject.judge(model, to_device(each, CPU)) for each in subject.held_out(Scoring("test"), 32, 50)]
-    score = subject.score(judged, Scoring("test"))
+    planner, folder = make_planner(subject, {"seq_len": 32, "batch_tokens": 256}), tmp_path / "model"
+    recipe = planner.recipe(blueprint.size, 4000, {}, planner.on_ranks(1))
+    score = run_here(Job(recipe, scorings=FINAL_SCORINGS, save_to=folder), subject).scores["test"]
     assert score < 0.8 * subject.guessing(blueprint, Scoring("test"))
+    assert (recipe.stack.optimizer.name == "adamw") == ("experts" in " ".join(subject.notes))
 
-    weights = {name: model.state_dict()[name].clone() for name in subject.saved_names(model)}
-    subject.save(model, weights, blueprint, tmp_path)
-    result = task.evaluate(tmp_path, Request((str(corpus_folder),)), subject.fingerprint, CPU)
+    result = task.evaluate(folder, Request((str(corpus_folder),)), subject.fingerprint, CPU)
     assert (result.metric, result.split, result.value) == (subject.metric.name, "test", pytest.approx(score, rel=1e-5))
-    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path), "Déjà vu,  1234\n"
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(folder), "Déjà vu,  1234\n"
     assert tokenizer(text).input_ids == load_vocabulary(str(store.folder)).encode([text.encode()])[0].tolist()
-    assert tokenizer.eos_token_id == task.load(tmp_path).config.eos_token_id == store.end_id
+    assert tokenizer.eos_token_id == task.load(folder).config.eos_token_id == store.end_id
     if task is mlm:
         assert tokenizer("[MASK]").input_ids == [tokenizer.mask_token_id] == [store.vocab_size]
 
@@ -166,3 +162,12 @@ def test_a_config_that_cannot_be_read_or_is_too_short_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{\n"model_type": llama}')
     with pytest.raises(InputError, match="line 2"):
         scratch_lm.check(Request(model=str(tmp_path)))
+
+
+def test_a_hybrid_as_transformers_saves_it_keeps_a_layer_of_each_kind(store, tmp_path):
+    kinds = ["conv", "conv", "full_attention"] * 2
+    sizes = SMALL | {"num_hidden_layers": 6, "num_key_value_heads": 2}
+    transformers.Lfm2Config(**sizes, layer_types=kinds, ceiling=math.inf).save_pretrained(tmp_path)
+    subject = scratch_lm.open_subject(Request(model=str(tmp_path)), store)
+    config = subject.build(Blueprint(subject.sizes[0], 8, STACK), CPU).network.config
+    assert (config.layer_types, config.ceiling) == (kinds[:3], math.inf)
