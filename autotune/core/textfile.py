@@ -65,7 +65,9 @@ def _marked_encoding(path: Path, head: bytes) -> str | None:
         if head.startswith(mark):
             return encoding
     if b"\0" in head or len(head) - len(head.translate(None, _CONTROLS)) > len(head) / 50:
-        raise NotTextError(f"{path} is binary, not text. Save or unpack it as UTF-8 text.")
+        line = head.partition(b"\0")[0].count(b"\n") + 1
+        sign = f" (line {line} has a NUL byte)" if b"\0" in head else ""
+        raise NotTextError(f"{path} is binary, not text{sign}. Save or unpack it as UTF-8 text.")
     return None
 
 

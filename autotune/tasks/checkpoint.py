@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import json
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,14 +42,23 @@ def load_network(
             bnb_4bit_compute_dtype=dtype,
             llm_int8_skip_modules=head or None,
         )
-    network = getattr(transformers, auto_class).from_pretrained(
+    network, report = getattr(transformers, auto_class).from_pretrained(
         folder,
         config=copy.deepcopy(config),
         dtype=dtype,
         device_map={"": device},
         ignore_mismatched_sizes=auto_class.endswith("Classification"),
+        output_loading_info=True,
         **options,
     )
+    # transformers fills in whatever the checkpoint lacks at random.
+    fresh = tuple(f"{name}." for name in new_head(network))
+    unfilled = (*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"]))
+    if lacking := sorted(name for name in unfilled if not name.startswith(fresh)):
+        raise InputError(
+            f"The weights in {folder} do not match its config: {len(lacking)} are missing or of another shape, "
+            f"such as {lacking[0]}. Give a whole model."
+        )
     for module in list(network.modules()):
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # or scoring repacks the weights into a form that cannot train
@@ -74,8 +82,6 @@ def save_tuned(
         _save_peft(network, weights, about["base"], folder)
     settings = {"tuning": tuning.name, **{f"{tuning.name}.{name}": value for name, value in asdict(tuning).items()}}
     (folder / _ABOUT).write_text(json.dumps({"format": FORMAT, **about, "settings": settings}, indent=2), "utf-8")
-    for file in folder.glob("*.safetensors"):
-        shutil.copymode(folder / _ABOUT, file)  # safetensors writes it owner-only
 
 
 def _save_peft(network: Any, weights: dict[str, torch.Tensor], base: str, folder: Path) -> None:
@@ -135,6 +141,8 @@ class Saved:
                 elif not tuning.changes_base:
                     (self.folder / "adapter_model.safetensors").stat()  # or peft would ask the hub for it
                     network = PeftModel.from_pretrained(network, str(self.folder), torch_device=str(device))
+        except InputError:
+            raise
         except (OSError, SafetensorError, ValueError) as error:
             raise InputError(f"{self.folder} is not a whole fine-tuned model ({error!r}). Copy it again.") from None
         if isinstance(tuning, Lora) and not tuning.quantised and dtype == torch.float32:

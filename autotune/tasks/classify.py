@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -24,7 +25,7 @@ from autotune.tasks.anatomy import GROUP_PADDING, Traffic
 from autotune.tasks.base import Batch, Evaluation, Request, Scoring, Subject
 from autotune.tasks.checkpoint import Saved
 from autotune.tasks.metric import ACCURACY
-from autotune.tasks.pretrained import Pretrained, on_device, open_model
+from autotune.tasks.pretrained import Pretrained, open_model
 from autotune.tasks.tuning_rules import ClassifierRules
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class Classify(Pretrained):
         self._classes = _classes(examples, config.label2id)
         self.train_tokens = len(self.members("train"))
         self._traffic = self._measure_traffic()
-        self.rules = ClassifierRules(self.anatomy.weights, self.methods(1, full_pays=True), request.devices)
+        self.rules = ClassifierRules(self.anatomy.weights, self.methods(1, full_pays=True))
         self.notes = (*examples.notes, *describe_splits(examples, self.holdout), *self._label_notes(labels))
 
     def _label_notes(self, labels: list[str]) -> Iterator[str]:
@@ -92,9 +93,9 @@ class Classify(Pretrained):
         trained = set(self._classes[self.examples.column("value")[self.members("train")]].tolist())
         if unseen := [label for number, label in enumerate(labels) if number not in trained]:
             yield f"{len(unseen):,} label(s) have no training record, such as {unseen[0]!r}."
-        spellings = Counter(label.casefold() for label in labels)
-        if alike := [label for label in labels if spellings[label.casefold()] > 1]:
-            yield f"Labels that differ only in case count as different: {', '.join(map(repr, alike[:6]))}."
+        spellings = Counter(_spelling(label) for label in labels)
+        if alike := [label for label in labels if spellings[_spelling(label)] > 1]:
+            yield f"Labels that look alike count as different: {', '.join(map(repr, alike[:6]))}."
 
     def _measure_traffic(self) -> Traffic:
         sizes = [self.examples.column("length")[pool].astype(float) for pool in self.pools()]
@@ -161,6 +162,7 @@ def load(folder: Path) -> torch.nn.Module:
 def evaluate(folder: Path, request: Request, trained_on: str | None, device: torch.device) -> Evaluation:
     import torch
 
+    from autotune.nn.batches import to_device
     from autotune.nn.tuned import TunedEncoder
 
     network = Saved.read(folder).load(Classify.auto_class, device)
@@ -175,7 +177,7 @@ def evaluate(folder: Path, request: Request, trained_on: str | None, device: tor
         batches = _scoring_batches(
             examples, records, _classes(examples, config.label2id), _EVALUATED_AT_ONCE, model.packed
         )
-        correct = sum(_correct(model, on_device(batch, device)) for batch in batches)
+        correct = sum(_correct(model, to_device(batch, device)) for batch in batches)
     return Evaluation(ACCURACY.name, correct / len(records), split, notes=notes, examples=len(records))
 
 
@@ -208,6 +210,10 @@ def _labels(examples: Examples) -> list[str]:
             "classes. Name the right column with --columns label=NAME."
         )
     return labels
+
+
+def _spelling(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".").replace("_", " ")
 
 
 def _classes(examples: Examples, known: Mapping[str, int]) -> Numbers:

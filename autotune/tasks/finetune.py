@@ -23,7 +23,7 @@ from autotune.tasks.base import Batch, Evaluation, Request, Scoring, Subject
 from autotune.tasks.chat_format import LessonReading
 from autotune.tasks.checkpoint import Saved
 from autotune.tasks.metric import Metric
-from autotune.tasks.pretrained import Pretrained, on_device, open_model
+from autotune.tasks.pretrained import Pretrained, open_model
 from autotune.tasks.tuning_rules import TuningRules
 from autotune.techniques.tuning import LONGEST_PROMPT
 
@@ -64,7 +64,7 @@ class Finetune(Pretrained):
         self._traffic: dict[int, Traffic] = {}
         self.train_tokens = seq_len * sum(_row_count(table) for table in self._rows(seq_len))
         methods = self.methods(seq_len, full_pays=self.train_tokens > _TOKENS_THAT_OUTGROW_LORA)
-        self.rules = TuningRules(self.anatomy.weights, methods, request.devices)
+        self.rules = TuningRules(self.anatomy.weights, methods)
         self.notes = (*examples.notes, *describe_splits(examples, self.holdout), *self._length_notes(seq_len))
         if not all(examples.column("value")[self.members(split)].any() for split in ("validation", "test")):
             raise InputError("The held-out records have no response text to score. Give --data more records.")
@@ -173,6 +173,7 @@ def load(folder: Path) -> torch.nn.Module:
 def evaluate(folder: Path, request: Request, trained_on: str | None, device: torch.device) -> Evaluation:
     import torch
 
+    from autotune.nn.batches import to_device
     from autotune.nn.tuned import TunedDecoder
 
     saved = Saved.read(folder)
@@ -187,7 +188,7 @@ def evaluate(folder: Path, request: Request, trained_on: str | None, device: tor
     window = _scoring_window(saved.seq_len, model.context)
     with torch.no_grad():
         batches = _scoring_batches(examples, records, window, window)
-        nats = math.fsum(float(model(*on_device(batch, device))) for batch in batches)
+        nats = math.fsum(float(model(*to_device(batch, device))) for batch in batches)
     notes = (*examples.notes, *_held_out_notes(examples, records, window))
     return Evaluation(Finetune.metric.name, nats / math.log(2) / size, split, size, notes, len(records))
 

@@ -26,7 +26,7 @@ from autotune.data.locate import Source
 from autotune.nn.footprint import Footprint
 from autotune.tasks import hub
 from autotune.tasks.anatomy import Anatomy, Traffic
-from autotune.tasks.base import Batch, Blueprint, Request, Subject
+from autotune.tasks.base import Blueprint, Request, Subject
 from autotune.tasks.checkpoint import load_network, save_tuned
 from autotune.tasks.sizes import Size
 from autotune.techniques.catalogue import SLOTS
@@ -64,12 +64,6 @@ def open_model(request: Request, task: str, example: str) -> tuple[str, Any, Any
     else:
         tokenizer = hub.read_tokenizer(name)
     return name, config, tokenizer
-
-
-def on_device(batch: Batch, device: torch.device) -> Batch:
-    import torch
-
-    return tuple(torch.from_numpy(each).to(device) if isinstance(each, np.ndarray) else each for each in batch)
 
 
 class Pretrained(Subject):
@@ -209,7 +203,7 @@ class Pretrained(Subject):
         self, model: torch.nn.Module, weights: dict[str, torch.Tensor], blueprint: Blueprint, folder: Path
     ) -> None:
         own = {name.removeprefix("network."): each for name, each in weights.items()}
-        about = {"task": self.name, "base": self.model, "seq_len": blueprint.seq_len}
+        about = {"base": self.model, "seq_len": blueprint.seq_len}
         shutil.copytree(self._files, folder, dirs_exist_ok=True)
         save_tuned(cast("Tuned", model).network, own, tuning_of(blueprint.stack), about, folder)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from autotune.core.devices import Devices
 from autotune.tasks.rules import Rules
 from autotune.techniques.catalogue import CATALOGUE
 from autotune.techniques.stack import Stack, Value
@@ -17,18 +16,15 @@ class TuningRules(Rules):
 
     dials: tuple[str, ...] = ("batch_tokens", "lr", "weight_decay")
     rate_differs_by = "tuning"
+    doubt, spare_search = 1.5, 4.0
     most_epochs: float = 3
     least_batch = 256
     fewest_trial_steps, fewest_trial_tokens = 8, 4_000
 
-    def __init__(self, weights: int, methods: Sequence[str], devices: Devices) -> None:
+    def __init__(self, weights: int, methods: Sequence[str]) -> None:
         """`methods` are those that fit the devices, the formula's first."""
         self._weights = weights
-        options: dict[str, tuple[Value, ...]] = {"optimizer": ("adamw",), "tuning": tuple(methods)}
-        options["clipping"] = (True, False)
-        if devices.gpus and devices.has_bf16:
-            options["precision"] = ("bf16", "tf32", "fp32")  # it also halves the frozen weights
-        self.options = options
+        self.options = {"optimizer": ("adamw",), "tuning": tuple(methods), "clipping": (True, False)}
         first = CATALOGUE[methods[0]].effect
         self.effects = {name: (CATALOGUE[name].effect - first, CATALOGUE[name].spread) for name in methods}
 

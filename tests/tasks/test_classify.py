@@ -87,6 +87,11 @@ def test_own_splits_are_kept_and_their_leaks_are_reported(bert, tmp_path):
     assert "Left out 1 held-out record(s) with no label" in notes
 
 
+def test_labels_that_look_alike_are_pointed_out(bert, tmp_path):
+    data = write(tmp_path / "a.jsonl", [*labelled(30), {"text": "tin", "label": "Metal."}])
+    assert opened(bert, data).notes[-1].endswith("count as different: 'Metal.', 'metal'.")
+
+
 def test_the_same_records_in_another_format_are_the_same_data(bert, tmp_path):
     rows = [{"text": row["text"], "label": number % 12} for number, row in enumerate(labelled(60))]
     with (tmp_path / "a.csv").open("w", encoding="utf-16", newline="") as file:

@@ -260,6 +260,9 @@ def test_models_that_cannot_be_tuned(data, tmp_path):
     with pytest.raises(InputError, match="--task classify"):
         opened(tiny_model(tmp_path / "bert", "bert", encoder=True), data)
     bare = tiny_model(tmp_path / "bare", "gpt2")
+    transformers.AutoConfig.from_pretrained(bare, n_layer=3).save_pretrained(bare)
+    with pytest.raises(InputError, match=r"missing .* transformer\.h\.2\."):
+        build(opened(bare, data))
     for file in Path(bare).glob("tokenizer*"):
         file.unlink()
     with pytest.raises(InputError, match="tokenizer"):

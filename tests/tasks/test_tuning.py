@@ -16,11 +16,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from autotune.core.devices import Devices, Gpu
 from autotune.core.layout import Layout
+from autotune.recipe.job import final_job
 from autotune.tasks import classify, finetune
 from autotune.tasks.base import Blueprint, Request
 from autotune.techniques.catalogue import CATALOGUE
 from autotune.techniques.stack import Stack
-from tests.support import ROOT
+from tests.support import ROOT, make_planner, run_here
 from tests.tasks.tuning import (
     CPU,
     METHODS,
@@ -82,6 +83,19 @@ def test_it_learns_and_what_is_saved_scores_the_same(case, method, tmp_path):
         else:
             nats = torch.nn.functional.cross_entropy(logits[-ids.numel() :], ids[0], reduction="sum")
             assert model(ids[0], ids[0], (ids.numel(),)).item() == pytest.approx(nats.item(), rel=1e-4)
+
+
+@every_method
+@pytest.mark.parametrize("case", ["gpt2", "distilbert"], indirect=True)
+def test_the_planners_recipe_runs_in_the_trainer(case, method, tmp_path):
+    task, request, subject = case
+    planner = make_planner(subject, [f"tuning={method}", "precision=fp32"])
+    recipe = planner.recipe(planner.sizes[0], subject.train_tokens / 2, {}, planner.on_ranks(1))
+    outcome = run_here(replace(final_job(recipe, subject), save_to=tmp_path / "model"), subject)
+    assert outcome.status == "finished", outcome.error
+    assert task is classify or len(set(outcome.scores.values())) == 3  # validation, test and untouched
+    evaluation = task.evaluate(tmp_path / "model", request, subject.fingerprint, CPU)
+    assert evaluation.value == pytest.approx(outcome.scores["test"], rel=1e-4)
 
 
 def counted(subject, model, rows):

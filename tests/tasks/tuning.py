@@ -8,8 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from autotune.nn.batches import to_device
 from autotune.tasks.base import Blueprint, Scoring
-from autotune.tasks.pretrained import on_device
 from autotune.techniques.catalogue import SLOTS
 from autotune.techniques.stack import Stack
 
@@ -85,7 +85,7 @@ def train(subject, model, steps, rows, lr):
     losses = []
     for batch in islice(subject.batches(subject.seq_len, rows, 0, 0, 1), steps):
         optimizer.zero_grad()
-        loss = model.train()(*on_device(batch, CPU))
+        loss = model.train()(*to_device(batch, CPU))
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
@@ -95,7 +95,7 @@ def train(subject, model, steps, rows, lr):
 @torch.no_grad()
 def score(subject, model, split="test", rows=4):
     batches = subject.held_out(Scoring(split), subject.seq_len, rows)
-    return subject.score([subject.judge(model.eval(), on_device(batch, CPU)) for batch in batches], Scoring(split))
+    return subject.score([subject.judge(model.eval(), to_device(batch, CPU)) for batch in batches], Scoring(split))
 
 
 def save(subject, model, blueprint, folder):
@@ -106,4 +106,4 @@ def save(subject, model, blueprint, folder):
 
 
 def first_batch(subject, rows, rank=0, ranks=1, skip=0):
-    return on_device(next(subject.batches(subject.seq_len, rows, 0, rank, ranks, skip)), CPU)
+    return to_device(next(subject.batches(subject.seq_len, rows, 0, rank, ranks, skip)), CPU)
