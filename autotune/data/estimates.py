@@ -34,24 +34,25 @@ _MOST_COLUMNAR_SPANS = 1024
 
 def estimated(files: Sequence[Span]) -> list[Span]:
     """From sizes on disk to sizes as text. Files of one kind are taken to be alike."""
-    kinds = defaultdict(list)
-    for span in files:
-        kinds[_kind(span)].append(span)
+    kinds, by_kind = list(map(_kind, files)), defaultdict(list)
+    for span, kind in zip(files, kinds, strict=True):
+        by_kind[kind].append(span)
     ratios = {}
-    for kind, alike in kinds.items():
+    for kind, alike in by_kind.items():
         points = points_in([span.size for span in alike], _FILES_PER_KIND)
         ratios[kind] = sum(count * _text_per_byte(alike[index]) for index, count in points.items()) / _FILES_PER_KIND
-    return [span._replace(size=round(span.size * ratios[_kind(span)])) for span in files]
+    return [span._replace(size=round(span.size * ratios[kind])) for span, kind in zip(files, kinds, strict=True)]
 
 
 def cut(files: Sequence[Span], corpus_size: int) -> Iterator[Span]:
     """Cuts fall at fixed places in each file, so that two copies of a file give the same blocks."""
     step = max(_SHORTEST_SPAN, corpus_size // _MOST_SPANS)
     for span in files:
-        file = Path(span.file)
         if span.size <= _SHORTEST_SPAN:
             yield span
-        elif span.size > step and not is_gzipped(file) and has_lines(file):
+            continue
+        file = Path(span.file)
+        if span.size > step and not is_gzipped(file) and has_lines(file):
             on_disk = file.stat().st_size
             for start in range(0, on_disk, step):
                 size = span.size * min(step, on_disk - start) // on_disk
@@ -74,8 +75,10 @@ def _by_batch(span: Span, batches: list[tuple[int, int]], least: int) -> Iterato
 
 
 def _kind(span: Span) -> tuple[str, bool]:
-    suffix = format_suffix(Path(span.file))
-    return suffix if suffix[1:2].isalpha() else "", span.file.lower().endswith(".gz")
+    """Numbered parts, such as `.001`, are of one kind."""
+    name = span.file.lower()
+    suffix = name.removesuffix(".gz").rpartition(".")[2]
+    return suffix if suffix[:1].isalpha() and suffix.isalnum() else "", name.endswith(".gz")
 
 
 def _text_per_byte(span: Span) -> float:

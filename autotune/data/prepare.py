@@ -85,11 +85,12 @@ def remember(corpus: Corpus, store: TokenStore) -> None:
 
 
 def prepared_tokenizer(corpus: Corpus) -> str | None:
-    """The one that `remember` was last given, while its tokens are still there."""
+    """The one that `remember` was last given, while it and its tokens are still there."""
     try:
-        return TokenStore(cache_folder("tokens") / _default_file(corpus).read_text()).tokenizer
+        name = TokenStore(cache_folder("tokens") / _default_file(corpus).read_text()).tokenizer
     except (OSError, ValueError):
         return None
+    return None if Path(name).is_absolute() and not Path(name).exists() else name
 
 
 def _default_file(corpus: Corpus) -> Path:
@@ -176,7 +177,7 @@ def _write(
                 for ids, size in overlapped(encode, batched(blocks)):
                     file.write(ids)
                     done += size
-                    on_progress(done / whole)
+                    on_progress(min(1.0, (done + size) / whole))  # the next batch has been running beside it
                 tokens = file.tell() // dtype.itemsize
             read = sum(len(block.text) for block in blocks)
             rest = max(0, strand.size - read) if corpus.is_large else 0

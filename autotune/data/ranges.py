@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from autotune.core.errors import InputError
 from autotune.core.textfile import detect_encoding, format_suffix, open_bytes
@@ -83,12 +84,10 @@ def _up_to_cut(raw: BinaryIO) -> bytes:
     """To the end of the line; in a very long one, to the end of a character."""
     taken = raw.readline(_LONGEST_LINE_SOUGHT)
     for _ in range(4):
-        if taken.endswith(b"\n") or not (following := raw.read(1)):
+        following = cast(BufferedReader, raw).peek(1)[:1]  # a step back could unpack a gzip file from its start
+        if taken.endswith(b"\n") or not (following == b"\n" or b"\x80" <= following < b"\xc0"):
             break
-        if following != b"\n" and following[0] & 0xC0 != 0x80:
-            raw.seek(-1, 1)
-            break
-        taken += following
+        taken += raw.read(1)
     return taken
 
 

@@ -105,9 +105,10 @@ def _strands(located: list[Source], column: str | None, notes: list[str]) -> tup
 def _strand(source: Source, files: Sequence[Path], column: str | None, notes: list[str]) -> Strand:
     """Its text; or its token ids, if they are most of it."""
     sizes = {file.absolute(): file.stat().st_size for file in files}
+    kinds = {file: format_suffix(file) for file in sizes}
     of_kind: Counter[str] = Counter()
     for file, size in sizes.items():
-        of_kind[format_suffix(file)] += size
+        of_kind[kinds[file]] += size
     of_ids = [file for file in sizes if file.suffix.lower() in token_files.SUFFIXES]
     half = of_kind.total() / 2
     if sum(sizes[file] for file in of_ids) > half:
@@ -115,7 +116,7 @@ def _strand(source: Source, files: Sequence[Path], column: str | None, notes: li
             first = next(file for file in sizes if file not in of_ids)
             notes.append(f"Left out {len(sizes) - len(of_ids)} file(s) beside the token ids, such as {first}.")
         return Strand(source.name, source.weight, stretches=tuple(map(find_tokens, of_ids)))
-    spans = [Span(str(file), size, column, of_kind[format_suffix(file)] < half) for file, size in sizes.items()]
+    spans = [Span(str(file), size, column, of_kind[kinds[file]] < half) for file, size in sizes.items()]
     if len(spans) == 1 and not holds_records(files[0]):
         first_item = next(read_span(spans[0]._replace(stop=END)), None)
         if first_item == Omission("binary", spans[0].file):
