@@ -47,4 +47,4 @@ class ConvNet(nn.Module):
         x: Tensor = self.layers(images.permute(0, 3, 1, 2).to(memory_format=torch.channels_last))
         if self.positions == 1:
             return x.mean((2, 3))
-        return x.permute(0, 2, 3, 1).flatten(1) * self.positions**-0.5
+        return x.permute(0, 2, 3, 1).flatten(1) / math.sqrt(self.positions)

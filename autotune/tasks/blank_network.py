@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +66,10 @@ def saved_network(folder: Path, masked: bool) -> Any:
     return network.eval()
 
 
-def with_tokens(settings: Settings, vocab_size: int, **ids: int | None) -> Settings:
-    """Any other special id belongs to another vocabulary, and is cleared."""
-    cleared = {name: None for name in settings if name.endswith("_token_id")}
+def with_tokens(settings: Settings, vocab_size: int, **ids: int) -> Settings:
+    """Any other special id belongs to another vocabulary, and is cleared; or, if it must be set, ends a text."""
+    kinds = {field.name: field.type for field in fields(transformers.CONFIG_MAPPING[settings["model_type"]])}
+    cleared = {name: ids["eos"] if kinds.get(name) is int else None for name in settings if name.endswith("_token_id")}
     return settings | cleared | {"vocab_size": vocab_size} | {f"{name}_token_id": each for name, each in ids.items()}
 
 
@@ -85,7 +86,7 @@ def examine(config: Any, name: str, masked: bool) -> Findings:
     settings = {key: value for key, value in given.items() if key not in _LEFT_BEHIND} | dict.fromkeys(dropouts, 0.0)
     _check_dimensions(config, name)
     try:
-        blank_network(settings, masked, "meta")
+        blank_network(with_tokens(settings, _TRIAL_VOCABULARY, eos=0, pad=1), masked, "meta")
     except Exception as error:  # each architecture checks its own settings, in its own way
         raise InputError(f"--model {name} cannot be built ({one_line(error)}). Mend the config.") from None
     cause = ""

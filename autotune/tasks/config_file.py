@@ -13,6 +13,8 @@ from autotune.tasks.copies import Settings
 
 
 def one_line(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"transformers does not know {error}"
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,9 @@ from autotune.data.tokens import HeldOut, TokenStore
 from autotune.data.vocabulary import load_vocabulary
 from autotune.tasks.base import Batch, Blueprint, Evaluation, Request, Scoring
 from autotune.tasks.metric import Metric
-from autotune.tasks.pretraining import PretrainingSubject, examine_model, load_network
+from autotune.tasks.pretraining import ArchitectureRules, PretrainingSubject, examine_model, load_network
 from autotune.tasks.text import texts_to_score
+from autotune.techniques.stack import Value
 
 if TYPE_CHECKING:
     import torch
@@ -31,8 +32,18 @@ _DEFAULT_MODEL = {
 }
 
 
+class MaskedRules(ArchitectureRules):
+    """An encoder long predicts by frequency alone, and at a decoder's rate it may never do more."""
+
+    fewest_trial_steps, fewest_trial_tokens = 64, 100_000
+
+    def lr(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
+        return 0.3 * super().lr(params, tokens, settings)
+
+
 class MaskedSubject(PretrainingSubject):
     name, metric, masked = "mlm", BITS_PER_MASKED_TOKEN, True
+    rules = MaskedRules()
 
     def predicted_share(self, seq_len: int) -> float:
         return places_in_a_row(seq_len) / seq_len

@@ -137,3 +137,11 @@ def test_label_smoothing_charges_for_certainty(trained):
 def test_the_manual_lists_every_augmentation():
     manual = (ROOT / "docs/images.md").read_text()
     assert [each.name for each in Augmentation.__subclasses__() if f"`{each.name}`" not in manual] == []
+
+
+def test_it_trains_under_autocast(trained):
+    model, batch = image.load(trained[2]), to_device(next(trained[0].batches(1, 16, 0, 0, 1)), CPU)
+    with torch.autocast("cpu", torch.bfloat16):
+        low = model(*batch)
+    low.backward()
+    assert 0 < abs(low.item() - model(*batch).item()) < 0.02

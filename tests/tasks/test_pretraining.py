@@ -145,7 +145,7 @@ def test_a_published_config_gives_an_even_ladder_that_runs(file, store):
         (scratch_lm, "llama", {"hidden_size": "wide"}, "hidden_size"),
         (scratch_lm, "llama", {"num_hidden_layers": 0}, "num_hidden_layers is 0"),
         (scratch_lm, "llama", {"num_key_value_heads": 4}, "divide"),
-        (scratch_lm, "llama", {"hidden_act": "wiggle"}, "wiggle"),
+        (scratch_lm, "llama", {"hidden_act": "wiggle"}, "does not know 'wiggle'"),
         (scratch_lm, "gpt2", {"n_head": 5}, "divisible"),
     ],
 )
@@ -171,3 +171,11 @@ def test_a_hybrid_as_transformers_saves_it_keeps_a_layer_of_each_kind(store, tmp
     subject = scratch_lm.open_subject(Request(model=str(tmp_path)), store)
     config = subject.build(Blueprint(subject.sizes[0], 8, STACK), CPU).network.config
     assert (config.layer_types, config.ceiling) == (kinds[:3], math.inf)
+
+
+def test_it_trains_under_autocast(opened):
+    model, batch = built(*opened[1:])
+    with torch.autocast("cpu", torch.bfloat16):
+        low = model(*batch)
+    low.backward()
+    assert 0 < abs(low.item() / model(*batch).item() - 1) < 0.01
