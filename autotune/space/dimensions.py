@@ -15,7 +15,7 @@ from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SETTING_NA
 from autotune.techniques.stack import Value
 
 OWN_PREFIX = "parameters."
-_FROM_LOOPS_OWN = (*DIALS, "batch_size", "epochs")
+_TRAINERS_OWN = (*DIALS, "batch_size", "epochs")
 
 
 class Dimensions:
@@ -188,9 +188,9 @@ def selector(parameter: str) -> tuple[str, Value]:
 def _named_for_task(space: Space, uses_trainer: bool, seq_len: int | None) -> dict[str, Domain]:
     settings, own = dict(space.settings), dict(space.parameters)
     if not uses_trainer:
-        own |= {name: settings.pop(name) for name in _FROM_LOOPS_OWN if name in settings}
+        own |= {name: settings.pop(name) for name in _TRAINERS_OWN if name in settings}
         settings |= {"batch_tokens": 1, "lr": 1.0, "weight_decay": 0.0}
-    elif clash := next((name for name in own if is_built_in(name)), None):
+    elif clash := next((name for name in own if name in _TRAINERS_OWN), None):
         raise InputError(f"{clash} is a built-in setting. Move it out of `parameters`, or give yours another name.")
     if "batch_size" in settings:
         if seq_len != 1 or "batch_tokens" in settings:

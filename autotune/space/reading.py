@@ -9,7 +9,7 @@ from autotune.core.errors import InputError
 from autotune.core.files import read_yaml_mapping
 from autotune.core.own_code import import_object, split_reference
 from autotune.space.domains import number
-from autotune.space.settings import flatten, is_built_in, tidy_name
+from autotune.space.settings import flatten, tidy_name
 from autotune.space.space import Space
 
 SpaceLike = Space | Mapping[str, Any] | str | os.PathLike[str]
@@ -26,7 +26,7 @@ def read_space(given: SpaceLike | None, assignments: Assignments = (), own: Coll
     settings, parameters = {}, {}
     for name, value in read_assignments(assignments).items():
         bare = name.removeprefix("parameters.")
-        if bare != name or (name in known and (name in space.parameters or not is_built_in(name))):
+        if bare != name or name in known:
             parameters[known.get(bare, bare)] = _typed(value)
         else:
             settings[name] = value
