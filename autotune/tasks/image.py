@@ -35,7 +35,7 @@ class ImageRules(ExampleRules):
     options = MappingProxyType({"shift": (True, False), "label_smoothing": (True, False)})
 
     def params(self, tokens: float) -> float:
-        return 0.3 * tokens
+        return 0.6 * tokens
 
     def batch_tokens(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
         return max(32.0, super().batch_tokens(params, tokens, settings))
