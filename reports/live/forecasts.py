@@ -34,11 +34,16 @@ def forecast_lines(runs: dict[str, Any]) -> list[str]:
             f"| {name} | {forecast['value']:.3f} | {forecast['low']:.3f} to {forecast['high']:.3f} | "
             f"{run['validation']:.3f} | {errors[-1]:+.1%} | {run['tokens'] / run['recipe']['tokens']:.0%} |"
         )
+    by_corpus = {
+        corpus: statistics.median(abs(error) for error, row in zip(errors, rows, strict=True) if corpus in row)
+        for corpus in ("books", "stdlib")
+    }
     return [
         "## Forecast against outcome",
         "",
         f"Over {len(rows)} runs the median error is {statistics.median(map(abs, errors)):.1%} (target: 2%), "
         f"and {inside} are inside the 90% interval (target: 8 of 10).",
+        f"By corpus it is {by_corpus['books']:.1%} on `books` and {by_corpus['stdlib']:.1%} on `stdlib`.",
         "The last column shows how far the machine's own speed strayed from what the forecast assumed.",
         "",
         "| Run | Forecast | Interval | Validation | Error | Tokens, of those planned |",
