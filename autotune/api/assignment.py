@@ -12,7 +12,7 @@ from autotune.core.errors import InputError
 from autotune.core.units import format_count
 from autotune.recipe.model import Data
 from autotune.search.system import first_system
-from autotune.space.dimensions import Dimensions, own_parameters
+from autotune.space.dimensions import Dimensions
 from autotune.space.domains import Range
 from autotune.space.space import Space
 from autotune.tasks.base import ENDLESS, Request, Subject
@@ -120,8 +120,7 @@ class Assignment:
             return LoopSubject(*work.loop, _listed_sizes(self._space), self._allowances.main.amount)
         more: tuple[object, ...] = ()
         if work.task:
-            dimensions = Dimensions(self._space, OWN.traits, Rules(), 1)
-            more = work.task, work.name, own_parameters(dimensions.active(dimensions.starting_point(), 1))
+            more = work.task, work.name, Dimensions(self._space, OWN.traits, Rules(), 1).first_own_parameters()
         subject: Subject = self._kind.module.open_subject(self.request, *more)
         return subject
 
@@ -140,6 +139,8 @@ class Assignment:
 
 def dimensions_for(run: Run, space: Space, subject: Subject) -> Dimensions:
     dimensions = Dimensions(space, subject.traits, subject.rules, subject.seq_len)
+    if "epochs" in dimensions.pins and subject.train_tokens == ENDLESS:
+        raise InputError("This data is a stream of unknown length, so epochs means nothing. Drop it.")
     for reason, names in dimensions.dropped.items():
         run.note(f"Left out of the space, as {reason}: {', '.join(names)}.")
     return dimensions

@@ -62,6 +62,9 @@ def search(
     controller = Controller(policy, ladder, planner, run.ledger, allowance, show, pool.scratch)
     run_trials(controller, pool)
     controller.require_a_success()
+    if planner.refusals:
+        first = planner.refusals[0].splitlines()
+        run.note(f"{len(planner.refusals)} model(s) could not be built, and were passed over. {first[0]} {first[-1]}")
     run.display.say(f"Search ended after {controller.finished} trial(s). {controller.stop_reason}")
     if not controller.finished:
         run.note("No trial finished, so this is the formula recipe, with no forecast.")

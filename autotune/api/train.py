@@ -61,10 +61,11 @@ def train(
 ) -> Result:
     """Train a recipe, given as an object, a file or a run folder. What is not given is the recipe's own.
 
-    A recipe never runs code. Give your own `task` or `trainable` again, and the `space` that has your techniques.
+    A recipe never runs code. Give your own `task` or `trainable` again, and the `space` that has your techniques
+    or constraints.
     """
     started = _started or time.monotonic()
-    read_space(space)  # which makes its techniques known
+    constraints = Space(constraints=read_space(space).constraints)  # reading it also makes its techniques known
     given = recipe if isinstance(recipe, Recipe) else Recipe.load(str(recipe))
     given = given if seed is None else given.replace(seed=read_seed(seed))
     work = _work(given, task, trainable, metric)
@@ -88,7 +89,7 @@ def train(
             changed = [name for name, differs in changes.items() if differs]
             described = given.replace(data=assignment.data(subject))
             if changed:
-                kept = dimensions_for(run, _keeping(given, pinned, scale_too=changed == ["the settings"]), subject)
+                kept = dimensions_for(run, _keeping(given, pinned, changed == ["the settings"]) | constraints, subject)
                 formula = Formula.through(given, subject.rules)
                 planner = Planner(subject, described.data, devices, kept, formula, run.timed, given.seed)
                 if "params" in kept.pins and not subject.admits(given.model):
@@ -159,7 +160,11 @@ def _keeping(recipe: Recipe, pinned: Space, scale_too: bool) -> Space:
         if any(given.get(slot, kept.get(slot)) != kept.get(slot) for slot in ("optimizer", "tuning")):
             del kept["lr"], kept["weight_decay"]
     own = [type(each) for each in recipe.stack.techniques if each.name in OWN_TECHNIQUES]
-    return Space(kept | given, parameters=recipe.parameters | pinned.parameters, techniques=own)
+    return Space(
+        kept | {str(name): each for name, each in recipe.limits.items()} | given,
+        parameters=recipe.parameters | pinned.parameters,
+        techniques=own,
+    )
 
 
 def _as_it_stands(run: Run, recipe: Recipe, subject: Subject) -> Recipe:

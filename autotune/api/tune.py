@@ -64,6 +64,7 @@ def tune(
     trainable: Trainable | None = None,
     metric: str = "loss",
     higher_is_better: bool = False,
+    best: float = 0.0,
     out: PathLike | None = None,
     seed: int = 0,
     quiet: bool = False,
@@ -71,17 +72,17 @@ def tune(
 ) -> Result:
     """Find and train the best model that the budget buys. The keywords are the command's options.
 
-    `trainable` is your own training loop, in place of a task; `metric` and `higher_is_better` describe its score.
+    `trainable` is your own training loop, in place of a task; `metric`, `higher_is_better` and `best` are as a Task's.
     A time budget counts from this call. Raises InputError for bad input and RunError if the run fails.
     """
     started = _started or time.monotonic()
     if no_search and search_budget is not None:
         raise InputError("--no-search leaves nothing to spend --search-budget on. Drop one of the two.")
-    if trainable is None and (metric != "loss" or higher_is_better):
-        raise InputError("metric and higher_is_better describe a trainable. Drop them: a task states its own.")
+    if trainable is None and (metric != "loss" or higher_is_better or best):
+        raise InputError("metric, higher_is_better and best describe a trainable. Drop them: a task states its own.")
     devices, seed = replace(usable_devices(gpus, cpus), undivided=trainable is not None), read_seed(seed)
     allowances, folder = Allowances.read(budget, search_budget, devices), check_folder(out)
-    work = Work.read(task, trainable, own_metric(metric, higher_is_better))
+    work = Work.read(task, trainable, own_metric(metric, higher_is_better, best))
     wanted = work.space | read_space(space, set, work.space.parameters)
     wanted |= Space() if max_params is None else Space(max_params=max_params)
     named_tokenizer = None if tokenizer is None else str(tokenizer)

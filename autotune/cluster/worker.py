@@ -76,6 +76,8 @@ def device_environment(devices: Devices, assigned: list[str]) -> dict[str, str]:
         "LOCAL_RANK": "0",
         "OMP_NUM_THREADS": str(devices.threads_per_worker),
     }
+    if devices.undivided:
+        return {"OMP_NUM_THREADS": str(devices.cpus)}  # with LOCAL_RANK set, a user's libraries would look for peers
     ids = [gpu.id for gpu in devices.gpus]
     if assigned and assigned[0] in ids:
         # Ray hides the other cards, but NCCL has to see its peers to use the links between them.

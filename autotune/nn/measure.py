@@ -40,6 +40,13 @@ _UNCOUNTED = {
 }
 
 
+@torch.no_grad()
+def count_flops(work: Callable[[], object]) -> int:
+    with FlopCounterMode(display=False, custom_mapping=_UNCOUNTED) as counter:
+        work()
+    return int(counter.get_total_flops())
+
+
 def measure(model: nn.Module, batch: tuple[Any, ...], examples: int) -> Footprint:
     """`model(*batch)` gives the loss of so many examples. Works on the meta device too."""
     weights = {each.untyped_storage()._cdata for each in model.parameters()}

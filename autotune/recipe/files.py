@@ -41,7 +41,7 @@ def save_recipe(recipe: Recipe, path: Path) -> None:
     for key, value in recipe.model_dump(mode="json", exclude_none=True, exclude=unused).items():
         if key in ("data", "model"):
             value = {name: each for name, each in value.items() if each != {}}
-        if key == "parameters" and not value:
+        if key in ("parameters", "limits") and not value:
             continue
         if key in comments:
             text += f"# {comments[key]}\n"

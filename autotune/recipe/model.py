@@ -33,6 +33,7 @@ FORMAT = 1
 
 Count = Annotated[int, BeforeValidator(lambda given: parse_count(given) if isinstance(given, str) else given)]
 
+LIMITS: tuple[Literal["max_params", "epochs"], ...] = ("max_params", "epochs")
 TRAINERS_OWN = {"seq_len": 1, "batch_tokens": 1, "lr": 1.0, "weight_decay": 0.0, "steps": ENDLESS, "techniques": {}}
 """Fields that mean nothing to a user's own loop, with what stands in for them."""
 
@@ -82,6 +83,8 @@ class Recipe(_Part):
     techniques: dict[str, Value]
     parameters: dict[str, Value] = {}
     """The user's own."""
+    limits: dict[Literal["max_params", "epochs"], float] = {}
+    """What rescaling has to keep to."""
     layout: Layout
     forecast: Forecast | None = None
 

@@ -11,6 +11,7 @@ from autotune.cost.flops import Workload, job_flops
 from autotune.recipe.job import Job, Outcome, Start
 from autotune.recipe.model import Forecast, Recipe
 from autotune.search.ladder import Ladder
+from autotune.search.overfitting import overfitting_point
 from autotune.search.planner import Planner
 from autotune.search.problem import Observation, Policy, Proposal, Recommendation, Scale, Settings, Stop
 from autotune.tasks.rules import DIALS
@@ -22,7 +23,6 @@ _MOST_FAILURES_BEFORE_A_SUCCESS = 6
 _FEWEST_USEFUL_STEPS = 8
 # How far a small validation subset may stand from the whole split, when no trial could afford both.
 _UNCHECKED_SUBSET_ERROR = 0.03
-_CLEARLY_LARGER, _WITNESSES = 1.8, 2
 
 
 @dataclass(frozen=True)
@@ -150,11 +150,7 @@ class Controller:
         return self._policy.recommend(self.spent)
 
     def overfitting_point(self) -> Observation | None:
-        """The best trial, if it repeated the data and several larger ones did worse. No scaling law can show that."""
-        best = min(self._seen, key=lambda each: each.loss or 0.0)
-        least = _CLEARLY_LARGER * best.scale.params * best.scale.tokens
-        larger = [each for each in self._seen if each.scale.params * each.scale.tokens >= least]
-        return best if best.scale.tokens > self._ladder.unique_tokens and len(larger) >= _WITNESSES else None
+        return overfitting_point(self._seen, self._ladder.unique_tokens)
 
     def start_for(self, recipe: Recipe) -> Start | None:
         """The last trial's weights, if they are this recipe's model's and no trial did better."""

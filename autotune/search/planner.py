@@ -13,7 +13,7 @@ from autotune.cost.flops import Workload, scored_tokens
 from autotune.cost.speed import SpeedModel
 from autotune.nn.footprint import Footprint
 from autotune.recipe.job import FINAL_SCORINGS, scorings_before
-from autotune.recipe.model import Data, Recipe
+from autotune.recipe.model import LIMITS, Data, Recipe
 from autotune.search.layouts import lay_out
 from autotune.search.problem import Settings, Value
 from autotune.search.system import System, first_system, system_on, whole_lengths
@@ -35,6 +35,12 @@ class Settled(NamedTuple):
     settings: dict[str, Value]
     """Every active setting, as it will really be."""
     workload: Workload
+
+
+class _Attempt(NamedTuple):
+    settings: dict[str, Value]
+    workload: Workload | None
+    broken: dict[Test, set[str]]
 
 
 class Planner:
@@ -62,6 +68,10 @@ class Planner:
         self.sizes = list(subject.sizes)
         self.held_out_tokens = scored_tokens(subject, subject.seq_len or 1, FINAL_SCORINGS, scorings_before(subject))
         self._memory = devices.memory_per_worker
+        self._most_weights = ("from_scratch" in subject.traits and space.count("max_params")) or math.inf
+        self.refusals: list[str] = []
+        """What went wrong with the settings whose model could not be built."""
+        self._has_built = False
         self._fixed = space.starting_point()
         self._built = lru_cache(maxsize=4096)(self._build)
 
@@ -69,8 +79,17 @@ class Planner:
         self, chosen: tuple[tuple[str, Value], ...], own: tuple[tuple[str, Value], ...], size: AnySize, seq_len: int
     ) -> tuple[Footprint | None, Stack]:
         stack = Stack.of(dict(chosen))
-        usable = not stack.unavailable(self.devices)
-        return self.subject.footprint(Blueprint(size, seq_len, stack, own)) if usable else None, stack
+        if stack.unavailable(self.devices):
+            return None, stack
+        try:
+            footprint = self.subject.footprint(Blueprint(size, seq_len, stack, own))
+        except InputError as error:
+            if not self._has_built:
+                raise
+            self.refusals.append(str(error))
+            return None, stack
+        self._has_built = True
+        return footprint, stack
 
     def complete(self, params: float, tokens: float, settings: Settings, until: str = DIALS[-1]) -> dict[str, Value]:
         """Fill in what is not given, as far as one dial: pinned values, else the formula's."""
@@ -78,27 +97,29 @@ class Planner:
         for name in DIALS[: DIALS.index(until) + 1]:
             if name not in full:
                 value, allowed = self.formula.value(name, params, tokens, full), self.space.ranges.get(name)
-                full[name] = min(allowed.high, max(allowed.low, allowed.default or value)) if allowed else value
+                if allowed:
+                    value = min(allowed.high, max(allowed.low, value if allowed.default is None else allowed.default))
+                full[name] = value
         return full
 
     def settle(self, size: AnySize, tokens: float, settings: Settings, system: System) -> Settled | None:
         """The nearest to these settings that the space allows and that can run, or None if nothing near them is."""
 
-        def attempt(changes: Settings) -> tuple[Settled | None, dict[Test, set[str]]]:
-            found = self._settle(size, self.complete(size.params, max(tokens, 1.0), {**settings, **changes}), system)
-            return found, self.space.broken(found.settings, size.params) if found else {}
+        def attempt(changes: Settings) -> _Attempt:
+            return self._attempt(size, self.complete(size.params, max(tokens, 1.0), {**settings, **changes}), system)
 
         mends: dict[str, Value] = {}
-        settled, broken = attempt(mends)
-        while settled and broken:
-            for name, value in self._repairs(settled.settings, settings, next(iter(broken.values()))):
-                mended, still = attempt(mends | {name: value})
-                if mended and still.keys() < broken.keys():
-                    settled, broken, mends[name] = mended, still, value
+        found = attempt(mends)
+        while found.broken:
+            first, involved = next(iter(found.broken.items()))
+            for name, value in self._repairs(found.settings, settings, involved):
+                mended = attempt(mends | {name: value})
+                if (mended.workload or mended.broken) and first not in mended.broken and name not in mends:
+                    found, mends[name] = mended, value
                     break
             else:
                 return None
-        return settled
+        return Settled(found.settings, found.workload) if found.workload else None
 
     def _repairs(self, real: Settings, asked: Settings, involved: set[str]) -> Iterator[tuple[str, Value]]:
         """Changes that may satisfy a constraint, the smallest first. A choice that was asked for stands."""
@@ -111,7 +132,7 @@ class Planner:
             elif name not in asked:
                 yield from ((name, option) for option in space.choices().get(name, ())[1:])
 
-    def _settle(self, size: AnySize, full: Settings, system: System) -> Settled | None:
+    def _attempt(self, size: AnySize, full: Settings, system: System) -> _Attempt:
         space, real = self.space, dict(full)
         for name, allowed in space.ranges.items():
             if name in real:
@@ -119,19 +140,23 @@ class Planner:
         for name in {"lr", "weight_decay"} - space.pins.keys() - space.ranges.keys():
             real[name] = float(f"{real[name]:.3g}")
         seq_len = real["seq_len"] = self._seq_len(real, system.ranks)
-        real = space.active(real, size.params)
+        real = space.active(real, size)
+        # A constraint may be there to keep the model from being built wrongly. The batch is not known till after.
+        if broken := {test: read for test, read in space.broken(real, size).items() if "batch_tokens" not in read}:
+            return _Attempt(real, None, broken)
         chosen = {name: real[name] for name in SETTING_NAMES if name in real} | dict(system.techniques)
         footprint, stack = self._built(tuple(chosen.items()), tuple(own_parameters(real).items()), size, seq_len)
-        if footprint is None or (len(self.sizes) > 1 and footprint.weights > (space.count("max_params") or math.inf)):
-            return None
+        if footprint is None or footprint.weights > self._most_weights:
+            return _Attempt(real, None, {})
         batch = float(real["batch_tokens"])
         if "batch_tokens" not in space.pins and "batch_tokens" not in space.ranges:
             batch = max(self.subject.rules.least_batch, batch)
         layout = lay_out(footprint, batch, system, space, self.devices, self._memory)
         if layout is None or stack.conflict(layout):
-            return None
+            return _Attempt(real, None, {})
         workload = Workload(footprint, stack, layout)
-        return Settled(real | {"batch_tokens": workload.batch_tokens}, workload)
+        real["batch_tokens"] = workload.batch_tokens
+        return _Attempt(real, workload, space.broken(real, size))
 
     def workload(self, size: AnySize, tokens: float, settings: Settings, system: System) -> Workload | None:
         settled = self.settle(size, tokens, settings, system)
@@ -219,8 +244,7 @@ class Planner:
                 f"The budget is too small to train and score {model} on this data. "
                 "Raise --budget, or pin smaller settings."
             )
-        if unchecked := self._settle(size, self.complete(size.params, 10.0 * size.params, {}), self.system):
-            broken = next(iter(self.space.broken(unchecked.settings, size.params)), "the constraints")
+        for broken in self._attempt(size, self.complete(size.params, 10.0 * size.params, {}), self.system).broken:
             return f"No settings near the formula's satisfy {getattr(broken, '__name__', broken)}. Pin some that do."
         if reason := Stack.of(self._fixed).unavailable(self.devices):
             return f"{reason}."
@@ -273,6 +297,7 @@ class Planner:
             seed=self.seed,
             techniques=workload.stack.settings(),
             parameters=own_parameters(real),
+            limits={name: float(self.space.pins[name]) for name in LIMITS if name in self.space.pins},
             layout=workload.layout,
         )
 

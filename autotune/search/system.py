@@ -8,6 +8,7 @@ from autotune.core.devices import Devices
 from autotune.core.errors import InputError
 from autotune.core.layout import Layout
 from autotune.space.dimensions import Dimensions
+from autotune.techniques.catalogue import SLOTS
 from autotune.techniques.stack import Stack, Value
 
 _SHORTEST, _LONGEST = 16, 8192
@@ -35,7 +36,8 @@ def kernel_options(devices: Devices, space: Dimensions) -> dict[str, list[Value]
         if not usable:
             raise InputError(f"{reasons[options[0]]}. Leave {name} unset.")
         # A slot lists its plainest entry first and the one that needs most of the hardware last.
-        available[name] = usable[::-1] if isinstance(options[0], str) else usable
+        order = [entry.name for entry in SLOTS.get(name, ())]
+        available[name] = sorted(usable, key=lambda option: -order.index(str(option))) if order else usable
     return available
 
 
@@ -54,6 +56,9 @@ def whole_lengths(batch_tokens: int, rows: int) -> list[int]:
 def _ranks_for_batch(devices: Devices, space: Dimensions) -> int:
     pinned, batch, seq_len = (space.count(name) for name in ("layout.dp", "batch_tokens", "seq_len"))
     rows, most = space.count("layout.micro_batch") or 1, pinned or devices.workers
+    allowed = space.ranges.get("batch_tokens")
+    if allowed and allowed.values and not pinned and not devices.gpus:
+        return max(ranks for ranks in range(1, most + 1) if all(each % ranks == 0 for each in allowed.values))
     # Fewer CPU ranks take more threads each, but a GPU that is left out stands idle.
     for ranks in [most] if pinned or devices.gpus else range(most, 0, -1):
         if not batch or (batch % (ranks * rows * seq_len) == 0 if seq_len else whole_lengths(batch, ranks * rows)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import fields
+from itertools import islice, product
 
 from autotune.core.errors import InputError, unknown
 from autotune.core.own_code import users_code
@@ -10,11 +11,13 @@ from autotune.space.expressions import Expression
 from autotune.space.settings import is_built_in
 from autotune.space.space import Space, Test
 from autotune.tasks.rules import DIALS, Rules
+from autotune.tasks.sizes import AnySize
 from autotune.techniques.base import Technique
 from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES, lacking
 from autotune.techniques.stack import Value
 
 OWN_PREFIX = "parameters."
+_MOST_TRIES = 10_000
 _TRAINERS_OWN = (*DIALS, "batch_size", "epochs")
 
 
@@ -90,7 +93,7 @@ class Dimensions:
         for name in self._conditions:
             if name not in given:
                 raise InputError(f"conditions: {unknown('parameter', name.removeprefix(OWN_PREFIX), own)}")
-        known = ["params", "batch_size", *DIALS, *SETTING_NAMES, *own]
+        known = ["params", "size", "batch_size", *DIALS, *SETTING_NAMES, *own]
         for test in (*self._conditions.values(), *self.constraints):
             for name in sorted(test.names - set(known)) if isinstance(test, Expression) else ():
                 raise InputError(f"In {test!r}: {unknown('setting', name, known)} A word needs quotes.")
@@ -128,10 +131,23 @@ class Dimensions:
             starts[name] = allowed.nearest(usual)  # type: ignore[arg-type]
         return starts | self.pins
 
+    def first_own_parameters(self) -> dict[str, Value]:
+        """The nearest to where they start that no constraint forbids."""
+        start = self.starting_point()
+        others = self.choices() | {
+            name: (start[name], each.low, each.high) for name, each in self.free_numbers().items()
+        }
+        own = {name: values for name, values in others.items() if name.startswith(OWN_PREFIX)}
+        for values in islice(product(*own.values()), _MOST_TRIES):
+            settings = self.active(start | dict(zip(own, values, strict=True)), None)
+            if not any(read & own.keys() for read in self.broken(settings, None).values()):
+                return own_parameters(settings)
+        return own_parameters(self.active(start, None))
+
     def count(self, name: str) -> int | None:
         return int(self.pins[name]) if name in self.pins else None
 
-    def active(self, settings: Mapping[str, Value], params: float) -> dict[str, Value]:
+    def active(self, settings: Mapping[str, Value], size: AnySize | None) -> dict[str, Value]:
         """Without the settings whose technique is not in use, or whose condition does not hold."""
         kept = {
             name: value
@@ -139,15 +155,15 @@ class Dimensions:
             if name not in PARAMETERS or settings.get(selector(name)[0]) == selector(name)[1]
         }
         for name, test in self._conditions.items():
-            if name in kept and not _View(kept, params).passes(test, otherwise=False):
+            if name in kept and not _View(kept, size).passes(test, otherwise=False):
                 del kept[name]
         return kept
 
-    def broken(self, settings: Mapping[str, Value], params: float) -> dict[Test, set[str]]:
+    def broken(self, settings: Mapping[str, Value], size: AnySize | None) -> dict[Test, set[str]]:
         """The constraints that these active settings break, each with the settings that it read."""
         found = {}
         for test in self.constraints:
-            if not (view := _View(settings, params)).passes(test, otherwise=True):
+            if not (view := _View(settings, size)).passes(test, otherwise=True):
                 found[test] = view.read
         return found
 
@@ -159,9 +175,11 @@ def own_parameters(settings: Mapping[str, Value]) -> dict[str, Value]:
 class _View(dict[str, Value]):
     """The settings under the names that a user knows them by."""
 
-    def __init__(self, settings: Mapping[str, Value], params: float) -> None:
+    def __init__(self, settings: Mapping[str, Value], size: AnySize | None) -> None:
         rows = float(settings.get("batch_tokens", 1)) / float(settings.get("seq_len", 1))
-        super().__init__({**settings, "params": params, "batch_size": rows, **own_parameters(settings)})
+        model = {"params": size.params, **getattr(size, "dial", {})} if size else {}
+        batch = {"batch_size": rows} if "batch_tokens" in settings else {}
+        super().__init__({**settings, **model, **batch, **own_parameters(settings)})
         self.read: set[str] = set()
 
     def __getitem__(self, name: str) -> Value:
@@ -174,7 +192,12 @@ class _View(dict[str, Value]):
             try:
                 return bool(test(self))
             except KeyError as error:
-                if isinstance(test, Expression) or not otherwise or is_built_in(str(error.args[0])):
+                if (
+                    isinstance(test, Expression)
+                    or not otherwise
+                    or is_built_in(name := str(error.args[0]))
+                    or name == "size"
+                ):
                     return otherwise
                 raise
 

@@ -102,7 +102,7 @@ def _read_range(name: str, given: Mapping[str, Any]) -> Domain:
             raise InputError(f"{name} needs a number as its {key}, as in {{low: 0, high: 1}}.")
     low, high, step, default = numbers["low"] or 0, numbers["high"] or 0, numbers.get("step"), numbers.get("default")
     # Bounds of 0 and 1 nearly always mean a fraction.
-    whole = all(isinstance(each, int) for each in numbers.values()) and (high - low > 1 or step is not None)
+    whole = all(isinstance(each, int) for each in numbers.values()) and ((low, high) != (0, 1) or step is not None)
     log = given.get("log", low > 0 and high >= _WIDE * low)
     if not isinstance(log, bool):
         raise InputError(f"{name} has log: {log!r}. Give true or false.")

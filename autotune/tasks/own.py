@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from autotune.core.errors import InputError
 from autotune.core.own_code import users_code
-from autotune.tasks.base import Blueprint, Evaluation, Request, Scoring, Subject
+from autotune.tasks.base import Blueprint, Evaluation, Request, Scoring
 from autotune.tasks.sizes import Size
 from autotune.tasks.user_task import Task, TaskLike, named_by, read_task
 from autotune.techniques.stack import Stack, Value, read_setting
@@ -17,12 +17,12 @@ from autotune.techniques.stack import Stack, Value, read_setting
 if TYPE_CHECKING:
     import torch
 
-    from autotune.tasks.own_subject import Trained
+    from autotune.tasks.own_subject import OwnSubject, Trained
 
 _ROWS_AT_ONCE = 64
 
 
-def open_subject(request: Request, task: Task, name: str, parameters: Mapping[str, Value]) -> Subject:
+def open_subject(request: Request, task: Task, name: str, parameters: Mapping[str, Value]) -> OwnSubject:
     from autotune.tasks.own_subject import OwnSubject
 
     if request.sources and not named_by(task.data, {"paths": None}):
@@ -30,26 +30,36 @@ def open_subject(request: Request, task: Task, name: str, parameters: Mapping[st
     return OwnSubject(task, name, request.sources, parameters)
 
 
-def _restore(folder: Path, task: Task) -> tuple[Trained, Blueprint]:
-    import torch
-    from safetensors.torch import load_model
-
-    from autotune.tasks.own_subject import Trained
-
+def _described(folder: Path) -> tuple[Blueprint, list[str]]:
+    """The saved model, and the paths of its data."""
     try:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} is not a whole autotune model ({error!r}). Copy it again.") from None
     stack = Stack.of({name: read_setting(name, value) for name, value in config["techniques"].items()})
-    blueprint = Blueprint(Size(**config["size"]), 1, stack, tuple(config["parameters"].items()))
+    return Blueprint(Size(**config["size"]), 1, stack, tuple(config["parameters"].items())), config["paths"]
+
+
+def _restore(folder: Path, task: Task) -> Trained:
+    import torch
+    from safetensors.torch import load_model
+
+    from autotune.tasks.own_data import OwnData
+    from autotune.tasks.own_subject import Trained
+
+    blueprint, paths = _described(folder)
     with users_code("Loading the saved weights into the task's model"), torch.random.fork_rng(devices=[]):
-        trained = Trained(task, blueprint)
+        try:
+            trained = Trained(task, blueprint, copied=True)
+        except AttributeError:
+            OwnData(task, paths)  # the model may need what loading the data finds out
+            trained = Trained(task, blueprint, copied=True)
         load_model(trained.model, folder / "model.safetensors")
-    return trained.eval(), blueprint
+    return trained.eval()
 
 
 def load(folder: Path, task: TaskLike) -> torch.nn.Module:
-    return _restore(folder, read_task(task)[0])[0].model
+    return _restore(folder, read_task(task)[0]).model
 
 
 def evaluate(
@@ -61,9 +71,13 @@ def evaluate(
     from autotune.nn.batches import to_device
 
     task, name = read_task(given)
-    model, blueprint = _restore(folder, task)
-    subject, scoring = open_subject(request, task, name, dict(blueprint.parameters)), Scoring("test")
-    model.to(device)
+    subject, scoring = open_subject(request, task, name, dict(_described(folder)[0].parameters)), Scoring("test")
+    if trained_on not in (None, subject.fingerprint) and not subject.brings_test:
+        raise InputError(
+            "The task's data is not what the model was trained on, so a test split cut from it could hold training "
+            'examples. Have its data method return a "test" split.'
+        )
+    model = _restore(folder, task).to(device)
     with torch.no_grad(), users_code(f"The task {name}"):
         judged = [subject.judge(model, to_device(each, device)) for each in subject.held_out(scoring, 1, _ROWS_AT_ONCE)]
         value = subject.score(judged, scoring)

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "val
 _FEWEST_EXAMPLES = 10
 _ENOUGH_HELD_OUT, _MOST_HELD_OUT = 2000, 20_000
 _HELD_OUT_OF_STREAM = 1000
+_READ_AT_ONCE = 64
 
 
 class Rows:
@@ -37,6 +39,43 @@ class Rows:
         return task.collate(at_once(indices) if at_once else [self.dataset[index] for index in indices])
 
 
+class _Dice:
+    """Random states apart from the trainer's, so that a random split or shuffle is the same in every process."""
+
+    def __init__(self) -> None:
+        self._states: Any = (
+            random.Random(0).getstate(),
+            np.random.RandomState(0).get_state(),
+            torch.Generator().manual_seed(0).get_state(),
+        )
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        wanted, self._states = self._states, (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        random.setstate(wanted[0])
+        np.random.set_state(wanted[1])
+        torch.set_rng_state(wanted[2])
+
+
+def _read(stream: Any) -> Iterator[Any]:
+    dice = _Dice()
+    with dice.in_use():
+        examples = iter(stream)
+    while True:
+        with dice.in_use():
+            some = list(itertools.islice(examples, _READ_AT_ONCE))
+        yield from some
+        if len(some) < _READ_AT_ONCE:
+            return
+
+
 class OwnData:
     """Every process that makes one gets the same splits."""
 
@@ -46,12 +85,13 @@ class OwnData:
         given = self._load()
         self.held_out = {name: self._held(name, given[name]) for name in ("validation", "test") if name in given}
         missing = [name for name in ("validation", "test") if name not in given]
+        self.brings_test = "test" in given
         self._train: Rows | None = None
         self._skipped = 0
         train = given["train"]
         if _streams(train):
             enough = 10 * _HELD_OUT_OF_STREAM
-            head = list(itertools.islice(train, enough if missing else _FEWEST_EXAMPLES))
+            head = list(itertools.islice(_read(train), enough if missing else _FEWEST_EXAMPLES))
             if len(head) == (enough if missing else _FEWEST_EXAMPLES):
                 self._skipped = len(missing) * _HELD_OUT_OF_STREAM
                 self.held_out |= {
@@ -66,16 +106,8 @@ class OwnData:
         return ENDLESS if self._train is None else len(self._train)
 
     def _load(self) -> dict[str, Any]:
-        # A random split or a made-up data set has to come out the same in every worker.
-        states = random.getstate(), np.random.get_state()
-        try:
-            with torch.random.fork_rng(devices=[]):
-                for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                    seed(0)
-                given = self._task.data(**named_by(self._task.data, {"paths": self._paths}))
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+        with _Dice().in_use():
+            given = self._task.data(**named_by(self._task.data, {"paths": self._paths}))
         splits = given if isinstance(given, Mapping) else {"train": given}
         for name in splits:
             if name not in _SPLITS:
@@ -86,7 +118,7 @@ class OwnData:
 
     def _held(self, name: str, dataset: Any) -> Rows:
         if _streams(dataset):
-            dataset = list(itertools.islice(dataset, _MOST_HELD_OUT))
+            dataset = list(itertools.islice(_read(dataset), _MOST_HELD_OUT))
             if len(dataset) == _MOST_HELD_OUT:
                 self.notes.append(f"Only the first {_MOST_HELD_OUT:,} examples of the {name} stream are scored.")
         if not len(dataset):
@@ -106,7 +138,7 @@ class OwnData:
 
     def batches(self, rows: int, seed: int, rank: int, ranks: int, skip: int) -> Iterator[Any]:
         if self._train is None:
-            stream = _repeated(lambda: itertools.islice(self._load()["train"], self._skipped, None))
+            stream = _repeated(lambda: itertools.islice(_read(self._load()["train"]), self._skipped, None))
             stream = itertools.islice(stream, skip, None)
             while True:
                 yield self._task.collate(list(itertools.islice(stream, rows * ranks))[rank * rows : (rank + 1) * rows])

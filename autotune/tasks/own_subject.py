@@ -1,10 +1,12 @@
 """A user's Task as a subject. What it costs is measured."""
 
+import copy
 import hashlib
 import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from autotune.core.own_code import users_code
 from autotune.data.order import even_sample
 from autotune.nn.batches import to_device
 from autotune.nn.footprint import Footprint
-from autotune.nn.measure import measure
+from autotune.nn.measure import count_flops, measure
 from autotune.tasks.base import Batch, Blueprint, Scoring, Subject
 from autotune.tasks.catalogue import OWN
 from autotune.tasks.metric import own_metric
@@ -35,8 +37,8 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 class OwnRules(ExampleRules):
-    # AdamW suits any model; Muon often wins, but has to show it.
-    options: Mapping[str, tuple[Value, ...]] = {"optimizer": ("adamw", "muon")}
+    # AdamW suits any model; Muon often wins, but has to show it. bf16 would round a regression's outputs.
+    options: Mapping[str, tuple[Value, ...]] = {"optimizer": ("adamw", "muon"), "precision": ("fp32", "tf32")}
     effects: Mapping[str, tuple[float, float]] = {"adamw": (0.01, 0.01), "muon": (0.0, 0.04)}
 
     def most_params(self, unique_tokens: float) -> float:
@@ -44,13 +46,13 @@ class OwnRules(ExampleRules):
 
 
 class Trained(nn.Module):
-    def __init__(self, task: Task, blueprint: Blueprint) -> None:
+    def __init__(self, task: Task, blueprint: Blueprint, copied: bool = False) -> None:
         super().__init__()
         parameters = dict(blueprint.parameters)
         model = task.model(**named_by(task.model, getattr(blueprint.size, "dial", {}) | parameters))
         if not isinstance(model, nn.Module):
             raise InputError(f"The task's model method returned {model!r}. Return a torch.nn.Module.")
-        self.model = blueprint.stack.adapt(model)
+        self.model = blueprint.stack.adapt(copy.deepcopy(model) if copied else model)
         self._task, self._loss_settings = task, named_by(task.loss, parameters)
 
     def forward(self, batch: Any, predicting: bool = False) -> Any:
@@ -73,9 +75,11 @@ class OwnSubject(Subject):
         first = tuple(parameters.items())
         with users_code(f"The task {name}"), torch.random.fork_rng(devices=[]):
             self.train_tokens, self.notes = self._data.train_examples, tuple(self._data.notes)
+            self.brings_test = self._data.brings_test
             self._held_out = {split: len(rows) for split, rows in self._data.held_out.items()}
             self.fingerprint = hashlib.sha256(f"{self.train_tokens} {self._held_out}".encode()).hexdigest()[:16]
             dials = [{"size": value} for value in task.sizes] or [{}]
+            self._shares_weights = self._reuses_weights(Blueprint(Size(params=1, dial=dials[0]), 1, Stack(()), first))
             counted = {self._count(Blueprint(Size(params=1, dial=each), 1, Stack(()), first)): each for each in dials}
             if len(counted) < len(dials):
                 raise InputError("Some of the task's sizes give equal models. Have the model method take `size`.")
@@ -93,6 +97,14 @@ class OwnSubject(Subject):
     @cached_property
     def _sample(self) -> Batch:
         return next(self.batches(1, _SAMPLE, 0, 0, 1))
+
+    def _reuses_weights(self, blueprint: Blueprint) -> bool:
+        """If its models wrap a module that was loaded once, each trial would go on from the last one's training."""
+        one, other = (Trained(self.task, blueprint) for _ in range(2))
+        changing = [
+            {*(each for each in model.parameters() if each.requires_grad), *model.buffers()} for model in (one, other)
+        ]
+        return not changing[0].isdisjoint(changing[1])
 
     def _count(self, blueprint: Blueprint) -> int:
         model = _on_meta_or_cpu(lambda device: self.build(blueprint, device))
@@ -114,12 +126,18 @@ class OwnSubject(Subject):
         key = (blueprint.size, blueprint.stack.adapting, frozenset(telling.items()))
         if key not in self._footprints:
             with users_code(f"The task {self.name}, given {dict(blueprint.parameters)},"), torch.random.fork_rng([]):
-                footprint = _on_meta_or_cpu(
-                    lambda device: measure(self.build(blueprint, device), to_device(self._sample, device), _SAMPLE)
-                )
+                footprint = _on_meta_or_cpu(lambda device: self._measure(blueprint, device))
             self._learn_what_matters(key, footprint)
             self._footprints[key] = footprint
         return self._footprints[key]
+
+    def _measure(self, blueprint: Blueprint, device: torch.device) -> Footprint:
+        model, batch = self.build(blueprint, device), to_device(self._sample, device)
+        footprint = measure(model, batch, _SAMPLE)
+        if not overrides(self.task, "predict"):
+            return footprint
+        predicting = count_flops(lambda: model.eval()(*batch, predicting=True))
+        return replace(footprint, forward_flops=max(1.0, predicting / _SAMPLE))
 
     def _learn_what_matters(self, key: tuple[Any, ...], footprint: Footprint) -> None:
         """A rate of dropout can take endless values, and measuring each would hold the search up."""
@@ -140,9 +158,9 @@ class OwnSubject(Subject):
 
     def build(self, blueprint: Blueprint, device: torch.device) -> nn.Module:
         if device != META:
-            return Trained(self.task, blueprint).to(device)
+            return Trained(self.task, blueprint, self._shares_weights).to(device)
         with device:
-            model = Trained(self.task, blueprint)
+            model = Trained(self.task, blueprint, self._shares_weights)
         if not all(each.is_meta for each in model.parameters()):
             raise NotImplementedError("It holds weights that were made or loaded elsewhere.")
         return model
@@ -175,6 +193,7 @@ class OwnSubject(Subject):
         save_file({name.removeprefix("model."): each for name, each in weights.items()}, folder / "model.safetensors")
         config = {
             "size": blueprint.size.model_dump(),
+            "paths": list(self._paths),
             "parameters": dict(blueprint.parameters),
             "techniques": Stack(blueprint.stack.adapting).settings(),
         }

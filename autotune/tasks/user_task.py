@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -49,8 +48,7 @@ class Task:
 
     def predict(self, model: Any, batch: Any) -> tuple[torch.Tensor, ...]:
         """What `score` needs of one batch."""
-        inputs, targets = batch
-        return model(inputs), targets
+        return model(batch[0]), batch[1]
 
     def score(self, *args: Any) -> Any:
         """The metric, from what `predict` gave, joined over a whole split. Without it, the metric is the mean loss."""
@@ -72,7 +70,7 @@ def read_task(given: TaskLike) -> tuple[Task, str]:
         )
     if isinstance(given, str):
         file, name = split_reference(given, "task")
-        return found, f"{Path(file).name}:{name}"
+        return found, f"{file}:{name}"
     return found, f"{type(found).__module__}:{type(found).__name__}"
 
 

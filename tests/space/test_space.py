@@ -94,9 +94,9 @@ def test_a_setting_applies_only_while_its_condition_holds():
     )
     found = dimensions(space, kind=OWN)
     start = found.starting_point()
-    assert {"wsd.decay", "parameters.gate"} & found.active(start, 1).keys() == {"wsd.decay"}
+    assert {"wsd.decay", "parameters.gate"} & found.active(start, None).keys() == {"wsd.decay"}
     other = start | {"schedule": "cosine", "parameters.kind": "gated"}
-    assert {"wsd.decay", "parameters.gate"} & found.active(other, 1).keys() == {"parameters.gate"}
+    assert {"wsd.decay", "parameters.gate"} & found.active(other, None).keys() == {"parameters.gate"}
 
 
 @pytest.mark.parametrize("constraint", ["batch_tokens / seq_len >= 128", lambda given: given["batch_size"] >= 128])

@@ -12,7 +12,7 @@ from autotune import InputError, Space, Task, Technique
 from autotune.nn.measure import measure
 from autotune.recipe.job import FINAL_SCORINGS, Job
 from autotune.tasks.base import Blueprint, Request, Scoring
-from autotune.tasks.own import open_subject
+from autotune.tasks.own import evaluate, open_subject
 from autotune.tasks.user_task import read_task
 from autotune.techniques.stack import Stack
 from tests.support import make_planner, run_here
@@ -146,6 +146,60 @@ def test_a_stream_is_split_without_overlap_and_shared_among_ranks(count):
     assert list(itertools.chain(*halves)) == whole
     assert held["validation"].isdisjoint(held["test"])
     assert (held["validation"] | held["test"]).isdisjoint(whole)
+
+
+def test_a_stream_that_shuffles_itself_still_keeps_its_test_rows_out_of_training():
+    class Shuffled(Streamed):
+        def data(self):
+            yield from ({"id": index, "values": [1.0]} for index in torch.randperm(12_000).tolist())
+
+    subject = opened(Shuffled())
+    test = {index for batch, _ in subject.held_out(Scoring("test"), 1, 100) for index in batch["ids"]}
+    assert test.isdisjoint(next(subject.batches(1, 25_000, 0, 0, 1))[0]["ids"])
+
+
+def test_a_module_that_was_loaded_once_starts_afresh_in_every_trial():
+    class Reusing(Sums):
+        sizes, backbone = (), nn.Linear(4, 2)
+
+        def model(self):
+            return self.backbone
+
+    subject = opened(Reusing)
+    assert train(subject, tokens=1000).first_losses == train(subject, tokens=1000).first_losses
+
+
+def test_a_constraint_keeps_a_model_from_being_built_wrongly_and_a_failure_is_passed_over():
+    class Picky(Sums):
+        def model(self, size, groups):
+            return nn.Sequential(nn.Linear(4, size), nn.GroupNorm(groups, size), nn.Linear(size, 2))
+
+    subject, own = opened(Picky, groups=2), {"groups": [3, 2]}
+    guarded = make_planner(subject, space=Space(parameters=own, constraints="size % groups == 0"))
+    assert guarded.recipe(subject.sizes[0], 1000, {}, guarded.system).parameters == {"groups": 2}
+    assert guarded.refusals == []
+    unguarded = make_planner(subject, space=Space(parameters=own))
+    found = [unguarded.recipe(subject.sizes[0], 1000, {"parameters.groups": n}, unguarded.system) for n in (2, 3)]
+    assert (found[1], "divisible" in unguarded.refusals[0]) == (None, True)
+
+
+def test_a_model_that_learns_its_shape_from_the_data_loads_and_changed_data_is_not_called_test(tmp_path):
+    class Growing(Sums):
+        count = 2000
+
+        def data(self):
+            self.inputs, x = 4, torch.randn(self.count, 4)
+            return x, (x.sum(1) > 0).long()
+
+        def model(self, size):
+            return super().model(size * self.inputs // 4)
+
+    subject = opened(Growing)
+    train(subject, tmp_path / "model", tokens=1000)
+    assert autotune.load_model(tmp_path, task=Growing)[0].in_features == 4
+    Growing.count = 2100
+    with pytest.raises(InputError, match="could hold training"):
+        evaluate(tmp_path / "model", Request(), subject.fingerprint, torch.device("cpu"), Growing)
 
 
 def test_a_stream_with_a_collator_trains_on_its_loss():

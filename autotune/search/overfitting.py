@@ -1,0 +1,25 @@
+"""Notices that more epochs do harm, which no scaling law can show."""
+
+import math
+from collections.abc import Sequence
+
+from autotune.search.problem import Observation
+
+_CLEARLY_LONGER, _CLEARLY_WORSE, _WITNESSES = 1.8, 1.01, 2
+_LIKE_RATE = math.log(2)
+
+
+def overfitting_point(finished: Sequence[Observation], unique_tokens: float) -> Observation | None:
+    """The best trial, if it repeated the data and several longer ones with like settings did clearly worse."""
+    best = min(finished, key=lambda each: each.loss or 0.0)
+    longer = [each for each in finished if each.scale.tokens >= _CLEARLY_LONGER * best.scale.tokens]
+    worse = [each for each in longer if (each.loss or 0.0) > _CLEARLY_WORSE * (best.loss or 0.0)]
+    witnesses = [each for each in worse if _alike(each, best)]
+    overfits = best.scale.tokens > unique_tokens and len(worse) == len(longer) and len(witnesses) >= _WITNESSES
+    return best if overfits else None
+
+
+def _alike(one: Observation, other: Observation) -> bool:
+    rates = [float(each.settings.get("lr", 1.0)) for each in (one, other)]
+    words = [{name: value for name, value in each.settings.items() if isinstance(value, str)} for each in (one, other)]
+    return words[0] == words[1] and abs(math.log(rates[0] / rates[1])) <= _LIKE_RATE
