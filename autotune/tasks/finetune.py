@@ -146,7 +146,7 @@ class Finetune(Pretrained):
     def scored_tokens(self, scoring: Scoring, seq_len: int) -> int:
         cut = pieces.cut(self.examples, self._sample(scoring), _scoring_window(seq_len, self.context))
         # The footprint is for a row's token, which training does not always fill.
-        return math.ceil(pieces.lengths(cut).sum() / self.traffic(seq_len).tokens)
+        return math.ceil(int(pieces.lengths(cut).sum()) / self.traffic(seq_len).tokens)
 
     def held_out(self, scoring: Scoring, seq_len: int, rows: int) -> Iterator[Batch]:
         window = _scoring_window(seq_len, self.context)
