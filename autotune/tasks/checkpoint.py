@@ -92,6 +92,9 @@ def _save_peft(network: Any, weights: dict[str, torch.Tensor], base: str, folder
     method = copy.deepcopy(network.active_peft_config)
     method.base_model_name_or_path, method.inference_mode = base, True
     method.save_pretrained(str(folder))
+    if not method.modules_to_save:
+        # With a config there, transformers looks for whole weights too. Only a classifier's labels need one.
+        (folder / "config.json").unlink()
     if method.is_prompt_learning:
         state = {name.replace(".modules_to_save.default", ""): each for name, each in weights.items()}
         state["prompt_embeddings"] = state.pop("prompt_encoder.default.embedding.weight")
@@ -126,7 +129,8 @@ class Saved:
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        tuning, config = self.tuning, hub.read_config(str(self.folder))
+        tuning = self.tuning
+        config = hub.read_config(str(self.folder) if (self.folder / "config.json").exists() else self.base)
         if tuning.quantised:
             require("bitsandbytes", "A model tuned with qlora")
         if not tuning.changes_base:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError
-from autotune.core.extras import require
+from autotune.core.extras import missing, require
 from autotune.data.examples import Examples
 from autotune.data.holdout import Holdout, members
 from autotune.data.locate import Source
@@ -151,6 +151,8 @@ class Pretrained(Subject):
 
         hub.quieten()
         importlib.import_module("peft")
+        if not missing("bitsandbytes"):
+            importlib.import_module("bitsandbytes")  # peft loads it for any LoRA
         importlib.import_module("autotune.nn.tuned")
         hub.skeleton(self.auto_class, transformers.AutoConfig.from_pretrained(self._files))
 

@@ -70,8 +70,10 @@ def test_it_learns_and_what_is_saved_scores_the_same(case, method, tmp_path):
     # The libraries' own forward pass, on what they load themselves, agrees with ours.
     loaded = [task.load(folder)]
     auto_class = getattr(transformers, subject.auto_class)
-    if method in ("full", "bitfit"):
+    if method in ("full", "bitfit") or (method, task) == ("lora", finetune):
         loaded.append(auto_class.from_pretrained(folder))
+    elif (method, task) == ("prompt_tuning", finetune):
+        loaded.append(peft.AutoPeftModelForCausalLM.from_pretrained(folder))
     elif method in ("lora", "prompt_tuning"):
         base = auto_class.from_pretrained(request.model, config=transformers.AutoConfig.from_pretrained(folder))
         loaded.append(peft.PeftModel.from_pretrained(base, folder))
