@@ -125,9 +125,10 @@ class Dimensions:
 
     def starting_point(self) -> dict[str, Value]:
         """What is pinned, and where the search starts everything else that has no rule."""
-        starts: dict[str, Value] = {name: options[0] for name, options in self.choices().items()}
+        starts = {**self._rules.defaults, **{name: options[0] for name, options in self.choices().items()}}
         for name, allowed in self.free_numbers().items():
-            usual = PARAMETERS[name].default if name in PARAMETERS and allowed.default is None else allowed.start
+            has_own = name in PARAMETERS and allowed.default is None
+            usual = starts.get(name, PARAMETERS[name].default) if has_own else allowed.start
             starts[name] = allowed.nearest(usual)  # type: ignore[arg-type]
         return starts | self.pins
 

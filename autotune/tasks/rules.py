@@ -28,6 +28,8 @@ class Rules:
     """The slot whose entries each have their own best rate."""
     options: Mapping[str, tuple[Value, ...]] = MappingProxyType({})
     """Slots and switches whose default options differ from the catalogue's, the formula's first."""
+    defaults: Mapping[str, Value] = MappingProxyType({})
+    """Techniques' own settings whose defaults differ from the catalogue's."""
     effects: Mapping[str, tuple[float, float]] = MappingProxyType({})
     """Techniques whose prior (effect, spread) differs from the catalogue's."""
 

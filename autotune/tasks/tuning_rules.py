@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 from autotune.tasks.rules import Rules
 from autotune.techniques.catalogue import CATALOGUE
@@ -18,6 +19,7 @@ class TuningRules(Rules):
     rate_differs_by = "tuning"
     doubt, spare_search = 1.5, 4.0
     most_epochs: float = 3
+    defaults = MappingProxyType({"warmup.fraction": 0.1})  # full steps from the start wipe out what the model knows
     least_batch = 256
     fewest_trial_steps, fewest_trial_tokens = 8, 4_000
 
@@ -57,3 +59,8 @@ class ClassifierRules(TuningRules):
 
     def batch_tokens(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
         return min(256.0, max(16.0, 0.2 * math.sqrt(tokens)))
+
+    def lr(self, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
+        # Under a new head, too high a rate makes every text look alike, so a short run does not hurry.
+        unhurried = max(tokens, _SHORT_RUN_STEPS * float(settings["batch_tokens"]))
+        return 0.7 * super().lr(params, unhurried, settings)

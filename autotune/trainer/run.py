@@ -28,6 +28,8 @@ from autotune.trainer.watch import Watch
 
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
 _STEPS_TO_LEARN_SOMETHING = 8
+# Scoring the untouched model shows how long the final scoring takes, far better than a step's time does.
+_TELLING_SECONDS, _MEASURED_MARGIN = 3.0, 1.2
 
 
 def run_job(job: Job, subject: Subject, started: float | None = None) -> Outcome:
@@ -45,7 +47,7 @@ def run_job(job: Job, subject: Subject, started: float | None = None) -> Outcome
             torch.manual_seed(recipe.seed + 7919 * rank)  # equal weights, but other dropout and augmentation
         batches = device_batches(recipe, subject, engine.device, rank, job.start.tokens if job.start else 0)
         watch = Watch(None if rank else job.curve_to)
-        for step in train_steps(engine, batches, recipe.stack.lr_factor, _pace(job, subject, started)):
+        for step in train_steps(engine, batches, recipe.stack.lr_factor, _pace(job, subject, started, scoring_seconds)):
             watch.see(step)
             if watch.divergence:
                 break
@@ -82,14 +84,17 @@ def device_batches(
         yield recipe.stack.augment(to_device(batch, device))
 
 
-def _pace(job: Job, subject: Subject, started: float) -> Pace:
+def _pace(job: Job, subject: Subject, started: float, scored_for: float) -> Pace:
     recipe = job.recipe
     if job.seconds is None:
         return Pace(recipe.steps)
     footprint = subject.footprint(recipe.blueprint)
     saving = 4 * footprint.trained_weights / _SLOW_DISK_BYTES_PER_SECOND if job.save_to or job.keep_at else 0.0
-    scoring_steps = footprint.scoring_share * scored_tokens(subject, recipe.seq_len, job.scorings) / recipe.batch_tokens
-    return Pace(recipe.steps, started + job.seconds - saving, scoring_steps)
+    end, to_score = started + job.seconds - saving, scored_tokens(subject, recipe.seq_len, job.scorings)
+    if scored_for > _TELLING_SECONDS:
+        rate = scored_for / scored_tokens(subject, recipe.seq_len, job.scorings_before)
+        return Pace(recipe.steps, end - _MEASURED_MARGIN * rate * to_score)
+    return Pace(recipe.steps, end, footprint.scoring_share * to_score / recipe.batch_tokens)
 
 
 def _finish(job: Job, subject: Subject, engine: Engine, trained: Outcome) -> Outcome:

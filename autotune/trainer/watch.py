@@ -14,6 +14,7 @@ _CURVE_POINTS = 500
 _LONGEST_SILENCE = 30.0
 # Staying at twice the first steps' loss is no passing spike.
 _PATIENCE = 10
+_UNTRAINED_STEPS = 3  # one small batch can be much easier than the rest
 _LEAST_RISE = 1.0  # a pretrained model's first loss can be near zero
 
 
@@ -41,7 +42,7 @@ class Watch:
         self.steps, self._last = step.number, now
         if len(self.first_losses) < _FIRST_LOSSES:
             self.first_losses.append(step.loss)
-        first = self.first_losses[0]
+        first = max(self.first_losses[:_UNTRAINED_STEPS])
         hopeless = step.loss > first + max(abs(first), _LEAST_RISE)
         self._hopeless_steps = self._hopeless_steps + 1 if hopeless else 0
         if not math.isfinite(step.loss) or self._hopeless_steps >= _PATIENCE:
