@@ -29,6 +29,7 @@ class SweepProblem:
     target: Scale
     open_cells: Callable[[], Sequence[Scale]]
     unique_tokens: float = math.inf
+    is_pretraining = True
 
     def trial_scales(self) -> Sequence[Scale]:
         return self.open_cells()

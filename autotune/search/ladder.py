@@ -30,6 +30,7 @@ class Ladder:
         """`final_allowance` says what the final run gets once the search has spent so much."""
         self._planner, self._final_allowance = planner, final_allowance
         self.unique_tokens = float(planner.subject.train_tokens)
+        self.is_pretraining = planner.subject.metric.sensitivity == 1
         self.choices, self.dials = priors.choices(planner), priors.dials(planner)
         self._rules = planner.subject.rules
         self._whole_validation = planner.subject.scored_tokens(Scoring("validation"), 1)

@@ -77,6 +77,10 @@ class Problem(Protocol):
     def unique_tokens(self) -> float:
         """Tokens beyond this many are repeats. Infinite when data never runs out."""
 
+    @property
+    def is_pretraining(self) -> bool:
+        """Whether the loss is a language model's in pretraining, whose fall with scale is roughly known."""
+
     def trial_scales(self) -> Sequence[Scale]:
         """The scales at which trials can be bought."""
 

@@ -15,6 +15,8 @@ from autotune.search.coordinates import Coordinates, Floats, Points
 _LOG_PARAM_TOKENS = (math.log(2e12), math.log(2e19))
 _SLOPES, _SLOPE_SPREAD = (0.14, 0.1), 0.35
 _REDUCIBLES, _REDUCIBLE_SPREAD = (1.8, -0.4), 1.3
+# Any other metric may still be falling fast, or be all but at its floor.
+_OTHER_SLOPE, _OTHER_SLOPE_SPREAD, _OTHER_REDUCIBLE = 0.03, 1.1, -1.0
 # Published exponents lie between a tenth and a half.
 _STEEPEST = 0.6
 # k is the exponent of the whole over that of the terms inside, which both laws put between 1/3 and 1.
@@ -43,6 +45,9 @@ class Surface:
         compute = math.log(coordinates.origin.params * coordinates.origin.tokens)
         self._slope = float(np.interp(compute, _LOG_PARAM_TOKENS, _SLOPES))
         self._reducible = float(np.interp(compute, _LOG_PARAM_TOKENS, _REDUCIBLES))
+        self._slope_spread = _SLOPE_SPREAD
+        if not coordinates.problem.is_pretraining:
+            self._slope, self._slope_spread, self._reducible = _OTHER_SLOPE, _OTHER_SLOPE_SPREAD, _OTHER_REDUCIBLE
         self.width = _OWN + self._bowls.width
 
     def draw(self, count: int, random: np.random.Generator) -> Floats:
@@ -59,7 +64,7 @@ class Surface:
     def law(self, hypotheses: Floats, points: Points) -> Grid:
         """ln(loss) with the best dials, relative to that of the formula's final run."""
         own = np.clip(hypotheses[:, :_OWN], -4, 4).astype(np.float32)[:, :, None]
-        slope = self._slope * np.exp(_SLOPE_SPREAD * own[:, _STEEPNESS])
+        slope = np.minimum(self._slope * np.exp(self._slope_spread * own[:, _STEEPNESS]), 0.99 * _STEEPEST)
         reducible = 1 / (1 + np.exp(_REDUCIBLE_SPREAD * own[:, _FLOOR] - self._reducible))
         reducible = np.maximum(reducible, slope / _STEEPEST)
         exponent = slope / reducible

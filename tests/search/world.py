@@ -54,6 +54,7 @@ class World:
     budget: float = 300.0
     search_is_free: bool = False
     unique_tokens: float = 8e6
+    is_pretraining = True
     best_factors: dict[str, float] = field(default_factory=dict)
     """How far each dial's best value is from its rule in the final run."""
     drifts: dict[str, float] = field(default_factory=dict)
