@@ -4,6 +4,7 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from typing import cast
 
 import cloudpickle
 
@@ -32,8 +33,7 @@ def unpack(file: Path) -> Subject:
         os.chdir(folder)
         for each in files:
             import_file(each)
-        subject: Subject
         subject, techniques = pickle.load(stream)
     for entry in techniques:
         register(entry)
-    return subject
+    return cast(Subject, subject)

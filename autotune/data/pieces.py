@@ -42,7 +42,8 @@ def _windows(examples: Examples, start: int, end: int, window: int) -> Iterator[
 
 
 def lengths(pieces: Table) -> Table:
-    return pieces[:, LEAD] - pieces[:, START] + pieces[:, END] - 1 - pieces[:, FROM]
+    counts: Table = pieces[:, LEAD] - pieces[:, START] + pieces[:, END] - 1 - pieces[:, FROM]
+    return counts
 
 
 def pack(sizes: Table, room: int) -> Table:

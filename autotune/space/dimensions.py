@@ -47,8 +47,8 @@ class Dimensions:
         kept: dict[str, Domain] = {}
         for name, domain in given.items():
             if name in SLOTS:
-                names = domain if isinstance(domain, tuple) else (domain,)
-                if left := tuple(each for each in names if self._keeps(CATALOGUE[str(each)])):
+                names = map(str, domain if isinstance(domain, tuple) else (domain,))
+                if left := tuple(each for each in names if self._keeps(CATALOGUE[each])):
                     kept[name] = left if len(left) > 1 else left[0]
             else:
                 entry = CATALOGUE[name.partition(".")[0]] if name in SETTING_NAMES else None

@@ -83,7 +83,9 @@ class OwnData:
         self._task, self._paths = task, list(paths)
         self.notes: list[str] = []
         given = self._load()
-        self.held_out = {name: self._held(name, given[name]) for name in ("validation", "test") if name in given}
+        self.held_out: dict[str, Rows] = {
+            name: self._held(name, given[name]) for name in ("validation", "test") if name in given
+        }
         missing = [name for name in ("validation", "test") if name not in given]
         self.brings_test = "test" in given
         self._train: Rows | None = None

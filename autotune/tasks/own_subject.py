@@ -110,7 +110,7 @@ class OwnSubject(Subject):
         model = _on_meta_or_cpu(lambda device: self.build(blueprint, device))
         if not (count := sum(each.numel() for each in model.parameters() if each.requires_grad)):
             raise InputError("The task's model has no parameters to train. Check that some have requires_grad.")
-        return count
+        return int(count)
 
     def _try(self, blueprint: Blueprint) -> float:
         model = self.build(blueprint, CPU)

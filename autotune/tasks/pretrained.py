@@ -171,6 +171,7 @@ class Pretrained(Subject):
         for parameter in network.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
+        module: Any
         for module in network.modules():
             if halved and hasattr(module, "cast_input_dtype_enabled"):
                 module.cast_input_dtype_enabled = False  # peft would copy each input to fp32, and autocast back
