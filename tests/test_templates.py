@@ -17,8 +17,10 @@ from autotune.tasks.rules import Rules
 from autotune.techniques.catalogue import SETTING_NAMES
 from tests.support import ROOT, make_planner, make_recipe, run_here
 
+FOR_TEXT = sorted(file for file in ROOT.glob("search_spaces/*.*") if file.stem != "vision")
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("search_spaces/*.*")), ids=lambda file: file.name)
+
+@pytest.mark.parametrize("file", FOR_TEXT, ids=lambda file: file.name)
 def test_a_ready_space_gives_a_recipe_that_learns(file, store):
     planner = make_planner(store, space=file)
     recipe = planner.recipe(planner.sizes[1], 1e4, {}, planner.on_ranks(1))

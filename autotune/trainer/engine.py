@@ -57,6 +57,7 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Itera
         if engine is not None:
             engine.destroy()
         deepspeed_private.forget_engine()
+        torch.set_flush_denormal(False)
 
 
 def changing_names(model: torch.nn.Module) -> list[str]:

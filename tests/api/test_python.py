@@ -26,7 +26,7 @@ def searched(session, corpus_folder, tmp_path_factory):
         budget="4e10flops",
         search_budget="300%",
         data=corpus_folder,
-        space=ROOT / "search_spaces/llama_block.yaml",
+        space=ROOT / "search_spaces/llama.yaml",
         no_train=True,
         out=tmp_path_factory.mktemp("run"),
         quiet=True,

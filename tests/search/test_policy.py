@@ -139,7 +139,7 @@ def test_the_formula_is_left_when_its_own_option_crashes():
 
 
 def test_sizes_that_run_out_of_memory_are_kept_clear_of():
-    world = small_world(fails=lambda scale, settings: "out_of_memory" if scale.params > 1.5e5 else None)
+    world = small_world(fails=lambda scale, settings: "out_of_memory" if scale.params > 6e4 else None)
     done, final, _ = outcome(world)
     assert 1 <= sum(each.status == "out_of_memory" for each in done.observations) <= 4
     assert final.prediction is not None

@@ -145,3 +145,11 @@ def test_it_trains_under_autocast(trained):
         low = model(*batch)
     low.backward()
     assert 0 < abs(low.item() - model(*batch).item()) < 0.02
+
+
+def test_the_ready_vision_space_gives_a_recipe_that_learns(data):
+    subject = image.open_subject(data)
+    planner = make_planner(subject, space=ROOT / "search_spaces/vision.yaml")
+    recipe = planner.recipe(planner.sizes[0], 1000, {}, planner.on_ranks(1))
+    assert recipe.techniques["flip"] and recipe.batch_tokens >= 32
+    assert run_here(Job(recipe, scorings=FINAL_SCORINGS), subject).scores["test"] > 0.9
