@@ -78,7 +78,7 @@ def test_a_budget_far_beyond_the_data_ends_early_and_says_so(corpus_folder, tmp_
     (tmp_path / "small.txt").write_bytes((corpus_folder / "argparse.txt").read_bytes()[:20_000])
     done = autotune("--budget", "24h", "--data", "small.txt", "--out", "run", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "will end early" in done.stderr
+    assert "may end early" in done.stderr
     assert [label for label in ("Result", "Model", "Spent", "Files") if label not in done.stdout] == []
     assert all(line.startswith("[") for line in done.stderr.splitlines()), "chatter belongs in the logs"
 
