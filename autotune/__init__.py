@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from autotune.api.evaluate import evaluate
+    from autotune.api.plan import plan
     from autotune.api.result import Result
     from autotune.api.train import train
     from autotune.api.tune import tune
@@ -25,6 +26,7 @@ __all__ = [
     "Technique",
     "evaluate",
     "load_model",
+    "plan",
     "train",
     "tune",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "Technique": "techniques.base",
     "evaluate": "api.evaluate",
     "load_model": "tasks.saved",
+    "plan": "api.plan",
     "train": "api.train",
     "tune": "api.tune",
 }

@@ -29,3 +29,11 @@ def corpus_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def store(corpus_folder, data_cache):
     return prepare(survey([str(corpus_folder)]), "bytes")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory, data_cache):
+    from tests.ranks import open_ranks
+
+    with open_ranks(4, tmp_path_factory.mktemp("meetings")) as opened:
+        yield opened

@@ -54,8 +54,8 @@ def make_planner(subject, pins=(), devices=None, timed=False, space=None):
     return Planner(subject, data, devices or Devices(2), dimensions, formula, timed, seed=0)
 
 
-def make_ledger(folder, flops):
-    return Ledger(Budget(flops, "flops"), time.monotonic(), Journal(folder / "journal.jsonl"))
+def make_ledger(folder, amount, unit="flops"):
+    return Ledger(Budget(amount, unit), time.monotonic(), Journal(folder / "journal.jsonl"))
 
 
 def selecting(entry):

@@ -47,6 +47,19 @@ def test_the_launcher_script_trains_a_recipe_without_ray(store, corpus_folder, t
     assert autotune.evaluate(tmp_path / "run").value == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_gpu_check_runs_to_its_end_without_ray(tmp_path):
+    code = "import sys; sys.modules['ray'] = None; from reports.gpu.check import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "--rehearse", "--out", tmp_path / "out.md"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    report = (tmp_path / "out.md").read_text()
+    assert "rehearsal" in report and "8B" in report and "crashed" not in report, done.stderr
+
+
 def test_the_slurm_template_makes_a_valid_command_that_ends_inside_its_time_limit(tmp_path):
     (tmp_path / "autotune").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (tmp_path / "autotune").chmod(0o755)

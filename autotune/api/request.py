@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
 
 from autotune.core.budget import Budget, parse_allowance, parse_budget
+from autotune.core.cards import HardwareLike, read_hardware
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError, unknown
 from autotune.data.locate import normalise_source
@@ -33,9 +34,9 @@ class Allowances:
 
     @classmethod
     def read(cls, budget: BudgetLike, search_budget: BudgetLike | None, devices: Devices) -> "Allowances":
-        given, gpus = parse_budget(budget), len(devices.gpus)
-        search = None if search_budget is None else parse_allowance(search_budget, given).on(gpus).amount
-        main = given.on(gpus)
+        given, gpus, price = parse_budget(budget), len(devices.gpus), devices.usd_per_hour
+        search = None if search_budget is None else parse_allowance(search_budget, given).on(gpus, price).amount
+        main = given.on(gpus, price)
         least = Budget(LEAST_SECONDS if main.is_time else _LEAST_FLOPS, main.unit)
         if main.amount < least.amount:
             raise InputError(f"A budget of {main.describe()} is too small to start. Give at least {least}.")
@@ -47,6 +48,19 @@ class Allowances:
 
     def in_given_unit(self, amount: float) -> float:
         return amount if self.given.unit == self.main.unit else amount * self.given.amount / self.main.amount
+
+
+def described_by(devices: Devices, hardware: HardwareLike | None) -> Devices:
+    """The devices that are here, with the figures and the price of a hardware file."""
+    if hardware is None:
+        return devices
+    profile = read_hardware(hardware)
+    if profile.device != devices.kind:
+        raise InputError(
+            f"--hardware describes {profile.name}, and this run is on {devices.describe()}. "
+            "Drop it, or use `autotune plan` for hardware that is not here."
+        )
+    return replace(devices, profile=profile)
 
 
 def read_sources(data: Paths) -> tuple[str, ...]:

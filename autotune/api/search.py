@@ -16,10 +16,11 @@ from autotune.search.ladder import Ladder
 from autotune.search.planner import Planner
 from autotune.search.problem import Observation, Settings
 from autotune.search.study import open_study
-from autotune.tasks.base import Subject
+from autotune.tasks.base import Outline
 from autotune.tasks.sizes import AnySize
 
 # Tune takes about half of this to start its first trial.
+_WORTH_PACKING_SECONDS = 300.0  # more workers take a while to start
 _LEAST_SECONDS = 6.0
 _TRIALS_BETWEEN_FORECASTS = 4
 
@@ -41,6 +42,11 @@ def search(
         run.note("There is no room for trials, so this is the formula recipe, with no forecast.")
         return None
     run.ledger.enter("search")
+    if run.timed and allowance > _WORTH_PACKING_SECONDS and (packing := ladder.packing()) > 1:
+        pool.pack(packing)
+        planner.packing = packing
+        ladder = Ladder(planner, allowance, final_allowance)
+        run.display.say(f"Trials are small, so each GPU runs {packing} at a time.")
     run.display.say(f"Searching for up to {describe_amount(allowance, run.ledger.total.unit)}.")
 
     subject, metric = planner.subject, planner.subject.metric
@@ -61,6 +67,7 @@ def search(
     policy = open_study(ladder, run.folder / "study.log", planner.seed)
     controller = Controller(policy, ladder, planner, run.ledger, allowance, show, pool.scratch)
     run_trials(controller, pool)
+    pool.pack(1)
     controller.require_a_success()
     if planner.refusals:
         first = planner.refusals[0].splitlines()
@@ -83,7 +90,7 @@ def search(
     return Chosen(ladder.size(best.scale), best.settings, forecast_for, start_for)
 
 
-def _describe(recipe: Recipe, subject: Subject) -> str:
+def _describe(recipe: Recipe, subject: Outline) -> str:
     parts = [f"{format_count(recipe.model.params)} parameters"] * (len(subject.sizes) > 1)
     if "trainer" in subject.traits:
         parts += [f"{format_count(recipe.tokens or 0)} {subject.unit}, lr {recipe.lr:g}, batch {recipe.batch_tokens}"]

@@ -1,5 +1,6 @@
 """The stages that `tune` and `train` share: measure, commit to a recipe, run it."""
 
+import itertools
 import math
 from dataclasses import replace
 from functools import partial
@@ -11,13 +12,15 @@ from autotune.api.summary import describe_model
 from autotune.core.budget import Budget, describe_amount
 from autotune.core.errors import RunError
 from autotune.core.units import format_count
-from autotune.cost.flops import affordable_steps, job_flops
+from autotune.cost.flops import Workload, affordable_steps, job_flops
+from autotune.cost.layouts import Menu
+from autotune.cost.speed import SpeedModel
 from autotune.recipe.job import Start, final_job
 from autotune.recipe.model import Recipe
+from autotune.search.final import as_final, recipe_within
 from autotune.search.measure import Gauge
 from autotune.search.planner import Planner
 from autotune.search.problem import Settings
-from autotune.search.system import System
 from autotune.tasks.base import Subject
 from autotune.tasks.sizes import AnySize
 
@@ -42,11 +45,6 @@ class Sizer:
         self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool, seconds=longest_probe))
         self._measured: AnySize | None = None
 
-    def _recipe(self, size: AnySize, settings: Settings, allowance: float, system: System) -> Recipe | None:
-        planner = self._planner
-        tokens = planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens)
-        return planner.recipe(size, tokens, settings, system) if tokens else None
-
     def measure(self, allowance: float) -> None:
         """Choose the system on the formula's recipe, and say if the data cannot use the whole allowance."""
         run, planner = self._run, self._planner
@@ -54,7 +52,6 @@ class Sizer:
         size = self._measured = planner.final_size(allowance)
         # One batch for every candidate, whatever their speeds turn out to be.
         tokens = planner.tokens_for(size, {}, planner.system, allowance, planner.held_out_tokens)
-        planner.start_on_likely_ranks(size, tokens)
         spend = _MEASURING_SHARE * min(allowance, planner.useful_cost())
         spend = min(spend, _LONGEST_MEASURING if run.timed else math.inf)
         spend = min(spend, _SHARE_OF_SEARCH_BUDGET * (run.allowances.search or math.inf))
@@ -71,20 +68,18 @@ class Sizer:
     def confirm(self, size: AnySize, settings: Settings, allowance: float) -> None:
         """A few steps of what was chosen: they show that it fits, and how fast it really is."""
         if size != self._measured or settings:
+            self._planner.use(self._planner.system_for(size, settings, allowance))
             self._run.ledger.enter("measuring")
             spend = _MEASURING_SHARE * min(allowance, self._run.allowances.search or math.inf)
-            self._gauge.choose_system(partial(self._recipe, size, settings, allowance), spend, explore=False)
+            recipe_on = partial(recipe_within, self._planner, size, settings, allowance)
+            self._gauge.choose_system(recipe_on, spend, explore=False)
 
     def final_recipe(self, size: AnySize, settings: Settings, allowance: float, budget: Budget) -> Recipe:
         planner = self._planner
-        recipe = self._recipe(size, settings, allowance, planner.system)
+        recipe = recipe_within(planner, size, settings, allowance, planner.system)
         if recipe is None:
             raise RunError("Too little of the budget is left to train and score a model. Raise --budget.")
-        most = max(1, planner.most_tokens // recipe.batch_tokens)
-        if planner.timed:
-            return recipe.replace(budget=str(budget), steps=most)
-        steps = min(most, affordable_steps(recipe, planner.subject, allowance))
-        return recipe.replace(budget=str(budget), steps=steps, tokens=steps * recipe.batch_tokens)
+        return as_final(planner, recipe, allowance, budget)
 
 
 def commit(run: Run, recipe: Recipe, subject: Subject) -> None:
@@ -99,6 +94,20 @@ def commit(run: Run, recipe: Recipe, subject: Subject) -> None:
         run.display.say(f"Forecast: {describe_forecast(recipe.forecast, subject.metric)}.")
 
 
+def _in_less_memory(run: Run, recipe: Recipe, subject: Subject, allowance: float) -> Recipe | None:
+    """With the same batch, so that it learns the same. A run is worth more than the pins on its layout."""
+    (footprint, stack, layout), hardware = Workload.of(recipe, subject), run.devices.hardware
+    menu = Menu(footprint, stack, hardware, layout.ranks, layout.threads)
+    if "trainer" not in subject.traits or not (
+        found := menu.after_out_of_memory(layout, SpeedModel(hardware).step_seconds)
+    ):
+        return None
+    moved = recipe.replace(layout=found.layout)
+    if run.timed or (steps := affordable_steps(moved, subject, allowance)) >= moved.steps:
+        return moved
+    return moved.replace(steps=steps, tokens=steps * moved.batch_tokens, forecast=None)
+
+
 def train_final(
     run: Run, pool: "Pool", recipe: Recipe, subject: Subject, allowance: float, start: Start | None = None
 ) -> None:
@@ -110,15 +119,27 @@ def train_final(
             f"The final run goes on from the best trial, which had seen {format_count(start.tokens)} {subject.unit}. "
             "The recipe alone starts afresh."
         )
-    flops = job_flops(job, subject)
-    ledger.reserve("final", flops, recipe=recipe.model_dump(mode="json"))
-    outcome = run.run_job(pool, job, allowance, last=True)
-    # A time budget's steps are only an upper limit, so they say nothing of what a dead job used.
-    ledger.settle("final", outcome.flops or (0.0 if run.timed else None), **outcome.record())
+    for attempt in itertools.count(1):
+        flops, name, began = job_flops(job, subject), f"final-{attempt}" if attempt > 1 else "final", ledger.spent
+        ledger.reserve(name, flops, recipe=recipe.model_dump(mode="json"))
+        outcome = run.run_job(pool, job, allowance, last=True)
+        # A time budget's steps are only an upper limit, so they say nothing of what a dead job used.
+        lost = run.timed or outcome.status == "out_of_memory"
+        ledger.settle(name, outcome.flops or (0.0 if lost else None), **outcome.record())
+        if outcome.status != "out_of_memory" or (run.folder / "model").is_dir():
+            break
+        allowance -= ledger.spent - began
+        if not (smaller := _in_less_memory(run, recipe, subject, allowance)):
+            break
+        run.note(f"The final run ran out of memory with {recipe.layout.describe()}, and starts again in less.")
+        run.curve.unlink(missing_ok=True)
+        recipe, job = smaller, replace(job, recipe=smaller)
+        commit(run, recipe, subject)
     ledger.move("scoring", outcome.scoring_seconds, outcome.scoring_flops)
     ledger.move("saving", outcome.saving_seconds, 0.0)
-    if outcome.status == "out_of_time" and (run.folder / "model").is_dir():
-        run.note("The model is saved, but time ran out while scoring it. `autotune evaluate` gives its score.")
+    if outcome.status in ("out_of_time", "out_of_memory") and (run.folder / "model").is_dir():
+        what = outcome.status.removeprefix("out_of_")
+        run.note(f"The model is saved, but {what} ran out while scoring it. `autotune evaluate` gives its score.")
     elif outcome.status == "diverged":
         raise RunError(f"The final run diverged: {outcome.error}. Train its recipe again with a lower lr.")
     elif outcome.status != "finished":

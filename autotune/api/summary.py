@@ -43,10 +43,13 @@ def _choices(recipe: Recipe, result: Result) -> list[tuple[str, str]]:
     if recipe.task == OWN_LOOP:
         return rows
     tokens = format_count(result.tokens) if result.tokens else f"about {format_count(recipe.tokens or 0)}"
+    return [*rows, *describe_training(recipe, tokens, result.unit)]
+
+
+def describe_training(recipe: Recipe, tokens: str, unit: str) -> list[tuple[str, str]]:
     sequences = f", sequences of {recipe.seq_len}" * (recipe.seq_len > 1)
     return [
-        *rows,
-        ("Training", f"{tokens} {result.unit} in batches of {recipe.batch_tokens}{sequences}"),
+        ("Training", f"{tokens} {unit} in batches of {recipe.batch_tokens}{sequences}"),
         ("", f"lr {recipe.lr:g}, weight decay {recipe.weight_decay:g}"),
         ("Techniques", ", ".join(each.name for each in recipe.stack.techniques if not each.always)),
         ("Layout", recipe.layout.describe()),

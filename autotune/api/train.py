@@ -12,6 +12,7 @@ from autotune.api.request import (
     PathLike,
     Paths,
     check_folder,
+    described_by,
     read_columns,
     read_seed,
     read_sources,
@@ -21,6 +22,7 @@ from autotune.api.run import Run
 from autotune.api.stages import Sizer, commit, train_final
 from autotune.cluster.embedded import usable_devices
 from autotune.core.budget import parse_budget
+from autotune.core.cards import HardwareLike
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError
 from autotune.cost.flops import affordable_steps
@@ -49,6 +51,7 @@ def train(
     columns: Columns = (),
     gpus: int | None = None,
     cpus: int | None = None,
+    hardware: HardwareLike | None = None,
     set: Assignments = (),
     task: TaskLike | PathLike | None = None,
     space: SpaceLike | None = None,
@@ -70,6 +73,7 @@ def train(
     given = given if seed is None else given.replace(seed=read_seed(seed))
     work = _work(given, task, trainable, metric)
     devices, same_devices = _devices(given, gpus, cpus)
+    devices = described_by(devices, hardware)
     allowances, folder = Allowances.read(given.budget if budget is None else budget, None, devices), check_folder(out)
     pinned = read_space(None, set, given.parameters)
     sources, named = given.data.sources if data is None else read_sources(data), read_columns(columns)
@@ -125,15 +129,20 @@ def _devices(recipe: Recipe, gpus: int | None, cpus: int | None) -> tuple[Device
     devices = usable_devices(0 if gpus is None and not on_gpus else gpus, cpus)
     if on_gpus and gpus is None and not devices.gpus:
         raise InputError(
-            f"This recipe needs {layout.dp} GPU(s), and this machine has none. Pass --gpus 0 to rescale it for CPUs."
+            f"This recipe needs {layout.ranks} GPU(s), and this machine has none. Pass --gpus 0 to rescale it for CPUs."
         )
     if kind_of(recipe.task, None) is LOOP:
         return replace(devices, undivided=True), (devices.kind, devices.cpus) == (layout.device, layout.threads)
-    have, need = (len(devices.gpus), layout.dp) if on_gpus else (devices.cpus, layout.dp * layout.threads)
+    have, need = (len(devices.gpus), layout.ranks) if on_gpus else (devices.cpus, layout.ranks * layout.threads)
     enough = (
-        have >= need if (gpus if on_gpus else cpus) is None else need <= have < need + (1 if on_gpus else layout.dp)
+        have >= need if (gpus if on_gpus else cpus) is None else need <= have < need + (1 if on_gpus else layout.ranks)
     )
-    if devices.kind != layout.device or not enough or layout.dp > devices.workers or recipe.stack.unavailable(devices):
+    if (
+        devices.kind != layout.device
+        or not enough
+        or layout.ranks > devices.workers
+        or recipe.stack.unavailable(devices)
+    ):
         return devices, False
     if on_gpus:
         return replace(devices, gpus=devices.gpus[:need]), True
@@ -155,7 +164,7 @@ def _keeping(recipe: Recipe, pinned: Space, scale_too: bool) -> Space:
     if scale_too and not is_loop:
         kept |= {name: getattr(recipe, name) for name in DIALS if name != "seq_len" or recipe.seq_len > 1}
         # A batch has to divide anew after these change, and a rate belongs to its optimizer and what it trains.
-        if not given.keys().isdisjoint({"seq_len", "batch_size", "layout.dp", "layout.micro_batch"}):
+        if not given.keys().isdisjoint({"seq_len", "batch_size", "layout.dp", "layout.micro_batch", "layout.ep"}):
             del kept["batch_tokens"]
         if any(given.get(slot, kept.get(slot)) != kept.get(slot) for slot in ("optimizer", "tuning")):
             del kept["lr"], kept["weight_decay"]
@@ -170,6 +179,8 @@ def _keeping(recipe: Recipe, pinned: Space, scale_too: bool) -> Space:
 def _as_it_stands(run: Run, recipe: Recipe, subject: Subject) -> Recipe:
     if reason := subject.admits(recipe.model):
         raise InputError(reason)
+    if reason := subject.footprint(recipe.blueprint).refuses(recipe.layout.split, recipe.layout.recompute):
+        raise InputError(f"The recipe's layout does not suit its model: {reason}. Mend it.")
     most = min(subject.train_tokens - 1, subject.longest_seq_len)
     if recipe.seq_len > most or subject.seq_len not in (None, recipe.seq_len):
         raise InputError(

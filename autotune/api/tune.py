@@ -15,6 +15,7 @@ from autotune.api.request import (
     PathLike,
     Paths,
     check_folder,
+    described_by,
     read_columns,
     read_seed,
     read_sources,
@@ -24,12 +25,13 @@ from autotune.api.run import Run
 from autotune.api.stages import Sizer, commit, train_final
 from autotune.cluster.embedded import usable_devices
 from autotune.core.budget import Budget
+from autotune.core.cards import HardwareLike
 from autotune.core.errors import InputError
 from autotune.search.planner import Planner
 from autotune.space.formula import Formula
 from autotune.space.reading import Assignments, SpaceLike, read_space
 from autotune.space.space import Space
-from autotune.tasks.base import Request
+from autotune.tasks.base import Request, Subject
 from autotune.tasks.metric import own_metric
 from autotune.tasks.own_loop import Trainable
 from autotune.tasks.user_task import TaskLike
@@ -51,6 +53,7 @@ def tune(
     data: Paths = None,
     gpus: int | None = None,
     cpus: int | None = None,
+    hardware: HardwareLike | None = None,
     search_budget: BudgetLike | None = None,
     no_train: bool = False,
     no_search: bool = False,
@@ -80,7 +83,8 @@ def tune(
         raise InputError("--no-search leaves nothing to spend --search-budget on. Drop one of the two.")
     if trainable is None and (metric != "loss" or higher_is_better or best):
         raise InputError("metric, higher_is_better and best describe a trainable. Drop them: a task states its own.")
-    devices, seed = replace(usable_devices(gpus, cpus), undivided=trainable is not None), read_seed(seed)
+    devices = replace(described_by(usable_devices(gpus, cpus), hardware), undivided=trainable is not None)
+    seed = read_seed(seed)
     allowances, folder = Allowances.read(budget, search_budget, devices), check_folder(out)
     work = Work.read(task, trainable, own_metric(metric, higher_is_better, best))
     wanted = work.space | read_space(space, set, work.space.parameters)
@@ -96,7 +100,7 @@ def tune(
             planner = Planner(subject, assignment.data(subject), devices, dimensions, formula, run.timed, seed)
             planner.check(allowances.main.amount)
             with run.workers(subject) as pool:
-                _Tuning(run, pool, planner, searches=not no_search, trains=not no_train).carry_out()
+                _Tuning(run, pool, planner, subject, searches=not no_search, trains=not no_train).carry_out()
 
     return run.execute(carry_out)
 
@@ -106,6 +110,7 @@ class _Tuning:
     run: Run
     pool: "Pool"
     planner: Planner
+    subject: Subject
     searches: bool
     trains: bool
     start_up: float = 0.0
@@ -127,10 +132,10 @@ class _Tuning:
         recipe = sizer.final_recipe(size, settings, allowance, self.recipe_budget(allowance))
         if choice:
             recipe = recipe.with_forecast(choice.forecast_for(recipe))
-        commit(run, recipe, planner.subject)
+        commit(run, recipe, self.subject)
         if self.trains:
             start = choice.start_for(recipe) if choice else None
-            train_final(run, self.pool, recipe, planner.subject, allowance, start)
+            train_final(run, self.pool, recipe, self.subject, allowance, start)
 
     @property
     def shares_budget(self) -> bool:

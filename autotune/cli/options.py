@@ -10,7 +10,7 @@ from autotune.core.errors import InputError, unknown
 
 DEFAULTS_FILE = Path("autotune.yaml")
 
-Budget = Annotated[str | None, Parameter(help="Time (24h, 1h30m), FLOPs (1e21flops) or GPU-hours (500gpu-h).")]
+Budget = Annotated[str | None, Parameter(help="Time (24h, 1h30m), FLOPs (1e21flops), GPU-hours (500gpu-h) or 200usd.")]
 Data = Annotated[
     list[str] | None, Parameter(help="A file, folder, glob or hub name, with :WEIGHT if you like. Repeats.")
 ]
@@ -19,6 +19,12 @@ OwnTask = Annotated[str | None, Parameter(help="Your own task again, as file.py:
 OwnSpace = Annotated[str | None, Parameter(help="The Python space that defines your own techniques.")]
 Gpus = Annotated[int | None, Parameter(help="How many GPUs to use. Default: all there are.")]
 Cpus = Annotated[int | None, Parameter(help="How many CPU cores to use. Default: all there are.")]
+Hardware = Annotated[str | None, Parameter(help="A hardware file, or a count and a card such as 8xH100.")]
+MaxParams = Annotated[str | None, Parameter(help="A cap on the model's size, such as 1B.")]
+Tokenizer = Annotated[
+    str | None, Parameter(help="bytes, bpe-SIZE, a tokenizer.json or a hub name. Default: by budget.")
+]
+SpaceFile = Annotated[str | None, Parameter(help="A search space, in YAML or Python.")]
 Set = Annotated[list[str] | None, Parameter(help="Pin one setting, as NAME=VALUE. Repeats.")]
 Out = Annotated[str | None, Parameter(help="The run's folder, which must be new. Default: runs/DATE-TIME.")]
 Seed = Annotated[int | None, Parameter(help="The random seed.")]
@@ -26,6 +32,7 @@ Quiet = Annotated[bool | None, Parameter(help="Show no progress.")]
 
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("budget", "search_budget", "task", "model", "tokenizer", "max_params", "space", "out"), str),
+    "hardware": str,
     **dict.fromkeys(("gpus", "cpus", "seed"), int),
     **dict.fromkeys(("no_train", "no_search", "quiet", "json"), bool),
     "data": str | list[str],

@@ -15,6 +15,7 @@ def command(
     data: options.Data = None,
     gpus: options.Gpus = None,
     cpus: options.Cpus = None,
+    hardware: options.Hardware = None,
     search_budget: Annotated[
         str | None,
         Parameter(help="An allowance for the search on top of --budget, in its unit or as a percentage."),
@@ -28,11 +29,9 @@ def command(
         str | None, Parameter(help="A hub name, folder or config.json; for image, convnet or vit.")
     ] = None,
     columns: options.Columns = None,
-    max_params: Annotated[str | None, Parameter(help="A cap on the model's size, such as 1B.")] = None,
-    tokenizer: Annotated[
-        str | None, Parameter(help="bytes, bpe-SIZE, a tokenizer.json or a hub name. Default: by budget.")
-    ] = None,
-    space: Annotated[str | None, Parameter(help="A search space, in YAML or Python.")] = None,
+    max_params: options.MaxParams = None,
+    tokenizer: options.Tokenizer = None,
+    space: options.SpaceFile = None,
     set: options.Set = None,
     out: options.Out = None,
     seed: options.Seed = None,

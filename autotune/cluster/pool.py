@@ -65,24 +65,29 @@ def _first_failure(calls: list[Any], deadline: Deadline | None) -> Outcome | Non
 
 
 class Pool:
-    """Workers are known by their slot, from 0 to one less than `size`."""
+    """Workers are known by their slot. The first `size` have a device each; any more share those in turn."""
 
-    def __init__(self, devices: Devices, logs: Path, scratch: Path, subject: Subject) -> None:
+    def __init__(self, devices: Devices, logs: Path, scratch: Path, subject: Subject | None) -> None:
         self.size, self.scratch = devices.workers, scratch
         # The data cache, meeting files and clock are this machine's, so all work stays on it.
         self.here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
         self._devices, self._logs = devices, logs
         self._parcel = scratch / "subject.pickle"
-        pack(subject, self._parcel)
+        if subject:
+            pack(subject, self._parcel)
         self._workers: dict[int, tuple[str, Any]] = {}
+        self._told: list[dict[str, str]] = []
         self._warming = [self._start(slot) for slot in range(self.size)]
 
     def _start(self, slot: int) -> Any:
         devices, name = self._devices, f"autotune-{uuid.uuid4().hex}"
-        cpus = devices.threads_per_worker if devices.cpus >= self.size else 0
+        owns = slot < self.size
+        cpus = devices.threads_per_worker if devices.cpus >= self.size and owns else 0
+        gpus = len(devices.gpus) // self.size if owns else 0
+        beside = None if owns else int(self._told[slot % self.size]["LOCAL_RANK"])
         actor: Any = ray.remote(Worker)
-        placed = actor.options(name=name, num_cpus=cpus, num_gpus=len(devices.gpus) // self.size, resources=self.here)
-        worker = placed.remote(devices, self._logs / f"worker-{slot}.log", self._parcel)
+        placed = actor.options(name=name, num_cpus=cpus, num_gpus=gpus, resources=self.here)
+        worker = placed.remote(devices, self._logs / f"worker-{slot}.log", self._parcel, beside)
         self._workers[slot] = name, worker
         return worker.warm_up.remote()
 
@@ -95,9 +100,36 @@ class Pool:
                 "Raise the budget, or free the devices that they need."
             )
         try:
-            return list(ray.get(self._warming))
+            self._told = list(ray.get(self._warming))
         except RayError as error:
             raise RunError(f"A worker could not start:\n{error}") from None
+        return self._told
+
+    @property
+    def slots(self) -> int:
+        return len(self._workers)
+
+    def pack(self, each: int) -> list[Any]:
+        """Have so many workers on every device. Gives the warming of those that are new."""
+        for slot in range(each * self.size, self.slots):
+            ray.kill(self._workers.pop(slot)[1])
+        return [self._start(slot) for slot in range(self.slots, each * self.size)]
+
+    def on_separate_devices(self, free: Sequence[int]) -> list[int]:
+        """One free slot for each device that has any, the least busy device first."""
+        by_device: dict[int, list[int]] = {}
+        for slot in sorted(free):
+            by_device.setdefault(slot % self.size, []).append(slot)
+        return [slots[0] for slots in sorted(by_device.values(), key=len, reverse=True)]
+
+    def profile(self) -> list[dict[str, float]]:
+        """What each worker measures of its device, and of its links to the others."""
+        meeting_file = self.scratch / uuid.uuid4().hex
+        calls = [worker.profile.remote(rank, self.size, meeting_file) for rank, (_, worker) in self._workers.items()]
+        try:
+            return list(ray.get(calls))
+        except RayError as error:
+            raise RunError(f"Measuring failed:\n{error}") from None
 
     def gang(self, slots: Sequence[int]) -> Gang:
         return Gang(tuple(self._workers[slot][0] for slot in slots), self.scratch)
@@ -110,9 +142,9 @@ class Pool:
                 self._start(slot)
 
     def run(self, job: Job, deadline: Deadline | None = None, last: bool = False) -> Outcome:
-        slots = range(job.recipe.layout.dp)
+        slots = range(job.recipe.layout.ranks)
         outcome = self.gang(slots).run(job, deadline)
-        if not last:
+        if not last or outcome.status == "out_of_memory":
             self.release(slots, outcome)
         return outcome
 
@@ -122,7 +154,7 @@ class Pool:
 
 
 @contextmanager
-def open_pool(devices: Devices, logs: Path, subject: Subject) -> Iterator[Pool]:
+def open_pool(devices: Devices, logs: Path, subject: Subject | None) -> Iterator[Pool]:
     """Needs a Ray session. The workers warm up while the caller goes on."""
     with TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True) as scratch:
         pool = Pool(devices, logs, Path(scratch), subject)

@@ -26,7 +26,7 @@ class _ControllerSearcher(Searcher):
     def __init__(self, controller: Controller, pool: Pool) -> None:
         super().__init__(metric="loss", mode="min")
         self._controller, self._pool = controller, pool
-        self._free = list(range(pool.size))
+        self._free = list(range(pool.slots))
         self._waiting: Trial | None = None
         self._running: dict[str, tuple[str, list[int]]] = {}
 
@@ -36,10 +36,10 @@ class _ControllerSearcher(Searcher):
         trial = self._waiting = self._waiting or self._controller.next_trial()
         if trial is None:
             return Searcher.FINISHED if self._controller.stop_reason else None
-        ranks = trial.job.recipe.layout.dp
-        if ranks > len(self._free):
+        slots = self._pool.on_separate_devices(self._free)[: trial.job.recipe.layout.ranks]
+        if len(slots) < trial.job.recipe.layout.ranks:
             return None
-        slots, self._free, self._waiting = self._free[:ranks], self._free[ranks:], None
+        self._free, self._waiting = [slot for slot in self._free if slot not in slots], None
         self._running[trial_id] = trial.name, slots
         end = self._controller.deadline
         deadline = None if end is None else Deadline(end - GRACE_SECONDS, end)
@@ -59,7 +59,7 @@ class _ControllerSearcher(Searcher):
 
 def run_trials(controller: Controller, pool: Pool) -> None:
     """Returns once the controller has stopped and every trial has been reported to it."""
-    searcher = ConcurrencyLimiter(_ControllerSearcher(controller, pool), pool.size)
+    searcher = ConcurrencyLimiter(_ControllerSearcher(controller, pool), pool.slots)
     with mock.patch.dict(os.environ, _TUNE_SETTINGS):
         tune.run(
             GangTrial,

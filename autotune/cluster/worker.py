@@ -19,22 +19,33 @@ from autotune.trainer.own_loop import run_own_loop
 
 
 class Worker:
-    def __init__(self, devices: Devices, log: Path, parcel: Path) -> None:
+    def __init__(self, devices: Devices, log: Path, parcel: Path, beside: int | None = None) -> None:
+        """`beside` is the number of a GPU that it shares with the worker which Ray gave it to."""
+        self._devices = devices
         self._kind, self._parcel = devices.kind, parcel
         with log.open("ab") as file:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
-        os.environ.update(device_environment(devices, [str(each) for each in ray.get_gpu_ids()]))
+        given = ray.get_gpu_ids() if beside is None else [gpu.id for gpu in devices.gpus[beside : beside + 1]]
+        os.environ.update(device_environment(devices, [str(each) for each in given]))
 
     def warm_up(self) -> dict[str, str]:
         """Load the subject and the libraries. Gives back what this worker was told about its device."""
-        self._subject = unpack(self._parcel)
-        self._subject.load_libraries()
-        if not isinstance(self._subject, LoopSubject):
-            from autotune.trainer.run import warm_up
+        if self._parcel.exists():
+            self._subject = unpack(self._parcel)
+            self._subject.load_libraries()
+            if not isinstance(self._subject, LoopSubject):
+                from autotune.trainer.run import warm_up
 
-            warm_up(self._kind)
+                warm_up(self._kind)
         return {name: os.environ.get(name, "") for name in ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK")}
+
+    def profile(self, rank: int, ranks: int, meeting_file: Path) -> dict[str, float]:
+        from autotune.trainer.group import local_device, process_group
+        from autotune.trainer.profile import measure
+
+        with process_group(self._kind, rank, ranks, meeting_file):
+            return measure(local_device(self._kind), list(self._devices.hardware.tflops))
 
     def run(self, job: Job, rank: int, meeting_file: Path, deadline: float | None) -> Outcome:
         # An engine is full of reference cycles, so the last job's tensors would still fill the device.
@@ -59,7 +70,7 @@ class Worker:
         from autotune.trainer.group import process_group
         from autotune.trainer.run import run_job
 
-        with process_group(job.recipe.layout.device, rank, job.recipe.layout.dp, meeting_file):
+        with process_group(job.recipe.layout.device, rank, job.recipe.layout.ranks, meeting_file):
             return run_job(job, self._subject, started)
 
 

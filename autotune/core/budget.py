@@ -9,7 +9,7 @@ from typing import Literal
 from autotune.core.errors import InputError
 from autotune.core.units import NUMBER, format_duration
 
-Unit = Literal["seconds", "flops", "gpu_hours"]
+Unit = Literal["seconds", "flops", "gpu_hours", "usd"]
 
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -33,7 +33,7 @@ class Budget:
         """Exact, and readable by `parse_budget`."""
         short = f"{self.amount:g}"
         number = short if float(short) == self.amount else repr(self.amount)
-        return number + {"seconds": "s", "flops": "flops", "gpu_hours": "gpu-h"}[self.unit]
+        return number + {"seconds": "s", "flops": "flops", "gpu_hours": "gpu-h", "usd": "usd"}[self.unit]
 
     @property
     def is_time(self) -> bool:
@@ -42,8 +42,15 @@ class Budget:
     def describe(self) -> str:
         return describe_amount(self.amount, self.unit)
 
-    def on(self, gpus: int) -> "Budget":
-        """The budget in seconds or FLOPs, the two units that are metered."""
+    def on(self, gpus: int, usd_per_hour: float | None = None) -> "Budget":
+        """The budget in seconds or FLOPs, the two units that are metered. The price is for all the devices."""
+        if self.unit == "usd":
+            if not usd_per_hour:
+                raise InputError(
+                    f"A budget of {self} needs a price for the hardware, and none is known. "
+                    "Give a time, or a --hardware file with usd_per_hour."
+                )
+            return Budget(self.amount * 3600 / usd_per_hour, "seconds")
         if self.unit != "gpu_hours":
             return self
         if gpus == 0:
@@ -54,6 +61,8 @@ class Budget:
 def describe_amount(amount: float, unit: Unit) -> str:
     if unit == "seconds":
         return format_duration(amount)
+    if unit == "usd":
+        return f"{amount:,.2f} USD"
     return f"{amount:.3g} {'FLOPs' if unit == 'flops' else 'GPU-hours'}"
 
 
@@ -87,8 +96,8 @@ def _read(text: str, option: str) -> Budget:
         return Budget(float(flops[1]) * _PREFIXES[flops[2]], "flops")
     if hours := _GPU_HOURS.fullmatch(text):
         return Budget(float(hours[1]), "gpu_hours")
-    if re.fullmatch(rf"{NUMBER}\s*usd|\${NUMBER}", text):
-        raise InputError(f"{option} {text} needs a price for the hardware, and none is known. Give a time.")
+    if money := re.fullmatch(rf"({NUMBER})\s*usd|\$({NUMBER})", text):
+        return Budget(float(money[1] or money[2]), "usd")
     parts = _TIME_PART.findall(text)
     if parts and not _TIME_PART.sub("", text) and all(unit in _SECONDS for _, unit in parts):
         return Budget(sum(float(number) * _SECONDS[unit] for number, unit in parts), "seconds")

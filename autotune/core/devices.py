@@ -4,15 +4,29 @@ import math
 import os
 import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import psutil
 
+from autotune.core.cards import card_named, card_reported_as
 from autotune.core.errors import InputError
+from autotune.core.hardware import GIB, Hardware, Link
 
 # Every worker loads torch, so a large CPU is split into a few workers with several threads each.
 _MOST_CPU_WORKERS = 8
+_CORE = Hardware(
+    name="CPU",
+    device="cpu",
+    tflops={"fp32": 0.12},
+    sustained=1.0,
+    memory_gib=1,
+    memory_gb_per_s=20,
+    link=Link(gb_per_s=1, latency_us=400, sustained=1.0),
+)
+# What stands in for a card that is not built in, until measurements correct it: by compute capability.
+_USUAL_CARDS = ((10, "B200"), (9, "H100"), (8.9, "L40S"), (8.6, "A10"), (8, "A100"), (7.5, "T4"), (0, "V100"))
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,39 @@ class Devices:
     cpu_has_bf16: bool = False
     undivided: bool = False
     """One worker has them all."""
+    profile: Hardware | None = None
+    """What the user said of them."""
+
+    @classmethod
+    def like(cls, hardware: Hardware) -> "Devices":
+        """Devices that need not be here."""
+        has = hardware.tflops
+        if hardware.device == "cpu":
+            return cls(hardware.count, cpu_has_bf16="bf16" in has, profile=hardware)
+        capability = 9.0 if "fp8" in has else 8.0 if "bf16" in has else 7.0 if "fp16" in has else 6.0
+        gpus = tuple(Gpu(str(each), hardware.name, hardware.memory_bytes, capability) for each in range(hardware.count))
+        return cls(hardware.count, gpus, profile=hardware)
+
+    @property
+    def card(self) -> Hardware | None:
+        """The built-in one that they are."""
+        return card_reported_as(self.gpus[0].name, self.memory_per_worker / GIB) if self.gpus else None
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        """For the cost model. On CPUs, a device is one worker."""
+        count, memory = self.workers, self.memory_per_worker / GIB
+        if self.profile:
+            price = self.usd_per_hour and self.usd_per_hour / count
+            return self.profile.replace(count=count, memory_gib=memory, usd_per_hour=price)
+        if not self.gpus:
+            tflops = _CORE.tflops | ({"bf16": 2 * _CORE.tflops["fp32"]} if self.cpu_has_bf16 else {})
+            return _CORE.replace(count=count, memory_gib=memory, tflops=tflops)
+        first = self.gpus[0]
+        like = next(name for least, name in _USUAL_CARDS if first.capability >= least)
+        card = self.card or card_named(like).replace(name=first.name)
+        host = psutil.virtual_memory().total / GIB / count
+        return card.replace(count=count, per_node=count, memory_gib=memory, host_memory_gib=host)
 
     @property
     def kind(self) -> Literal["cpu", "cuda"]:
@@ -47,16 +94,28 @@ class Devices:
     def threads_per_worker(self) -> int:
         return max(1, self.cpus // self.workers)
 
+    @cached_property
+    def capability(self) -> float:
+        """The oldest GPU's compute capability; zero on CPUs."""
+        return min((gpu.capability for gpu in self.gpus), default=0.0)
+
     @property
     def has_bf16(self) -> bool:
         """Whether bfloat16 runs in hardware. Emulated, it is many times slower than fp32."""
-        return all(gpu.capability >= 8 for gpu in self.gpus) if self.gpus else self.cpu_has_bf16
+        return self.capability >= 8 if self.gpus else self.cpu_has_bf16
 
-    @property
+    @cached_property
     def memory_per_worker(self) -> float:
         if self.gpus:
             return min(gpu.memory_bytes for gpu in self.gpus)
+        if self.profile:
+            return self.profile.memory_bytes * self.cpus / self.workers
         return psutil.virtual_memory().total / self.workers
+
+    @property
+    def usd_per_hour(self) -> float | None:
+        price = self.profile and self.profile.usd_per_hour
+        return price * (len(self.gpus) or self.cpus) if price else None
 
     def describe(self) -> str:
         if self.gpus:
@@ -74,8 +133,8 @@ def find_devices(gpus: int | None = None, cpus: int | None = None) -> Devices:
     if gpus is not None and gpus > len(cards):
         raise InputError(
             f"--gpus {gpus} cannot be met: this machine has {len(cards) or 'none'}. "
-            f"Use --gpus {len(cards)}, or run where the GPUs are. (`autotune plan`, for hardware that "
-            "is not here, and --address, for a Ray cluster, are not in this version.)"
+            f"Use --gpus {len(cards)}, or run where the GPUs are. `autotune plan --hardware {gpus}xH100` predicts a "
+            "run on hardware that is not here. (--address, for a Ray cluster, is not in this version.)"
         )
     return Devices(cpus or cores, tuple(cards[:gpus]), _cpu_has_bf16())
 

@@ -24,7 +24,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     names = sorted(known)
     spelt = str(name).lower().replace("-", "_")
-    nearest = difflib.get_close_matches(spelt, names, n=1, cutoff=0.6)
-    nearest = nearest or [each for each in names if spelt and spelt in each]
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    folded = {each.lower().replace("-", "_"): each for each in names}
+    nearest = difflib.get_close_matches(spelt, folded, n=1, cutoff=0.6)
+    nearest = nearest or [each for each in folded if spelt and spelt in each]
+    hint = f"Did you mean {folded[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(names)}."
     return InputError(f"Unknown {kind} {name!r}. {hint}")

@@ -4,7 +4,12 @@ from importlib.util import find_spec
 
 from autotune.core.errors import InputError
 
-_EXTRAS = {"transformers": "hub", "peft": "hub", "datasets": "hub", "bitsandbytes": "quantised", "PIL": "images"}
+_EXTRAS = {
+    **dict.fromkeys(("transformers", "peft", "datasets"), "hub"),
+    "bitsandbytes": "quantised",
+    "torchao": "fp8",
+    "PIL": "images",
+}
 
 
 def missing(module: str) -> str | None:

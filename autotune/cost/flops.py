@@ -9,7 +9,7 @@ from autotune.core.layout import Layout
 from autotune.nn.footprint import Footprint
 from autotune.recipe.job import Job, final_job
 from autotune.recipe.model import Recipe
-from autotune.tasks.base import Scoring, Subject
+from autotune.tasks.base import Outline, Scoring
 from autotune.techniques.stack import Stack
 
 
@@ -21,7 +21,7 @@ class Workload(NamedTuple):
     layout: Layout
 
     @classmethod
-    def of(cls, recipe: Recipe, subject: Subject) -> "Workload":
+    def of(cls, recipe: Recipe, subject: Outline) -> "Workload":
         return cls(subject.footprint(recipe.blueprint), recipe.stack, recipe.layout)
 
     @property
@@ -35,24 +35,36 @@ class Workload(NamedTuple):
     @property
     def step_flops(self) -> float:
         """Forward, backward and optimizer, over all ranks."""
-        return float(self.footprint.training_flops * self.batch_tokens + self.optimizer_flops)
+        footprint, layout = self.footprint, self.layout
+        flops = footprint.training_flops + self.recomputed_flops
+        if footprint.geometry and not footprint.geometry.splits_vocabulary:
+            flops += (layout.tp - 1) * footprint.head_flops  # such an output layer is whole on every rank
+        return float(flops * self.batch_tokens + self.optimizer_flops)
+
+    @property
+    def recomputed_flops(self) -> float:
+        """For each token. Selective recomputation keeps every product but those of unfused attention."""
+        footprint, recompute = self.footprint, self.layout.recompute
+        if recompute == "selective" and footprint.geometry and not footprint.geometry.fused_attention:
+            return footprint.attention_flops / 3
+        return footprint.block_flops if recompute == "full" else 0.0
 
 
-def scored_tokens(subject: Subject, seq_len: int, *scorings: Mapping[str, Scoring]) -> int:
+def scored_tokens(subject: Outline, seq_len: int, *scorings: Mapping[str, Scoring]) -> int:
     return sum(subject.scored_tokens(scoring, seq_len) for each in scorings for scoring in each.values())
 
 
-def scoring_flops(job: Job, subject: Subject) -> float:
+def scoring_flops(job: Job, subject: Outline) -> float:
     tokens = scored_tokens(subject, job.recipe.seq_len, job.scorings, job.scorings_before)
     return float(subject.footprint(job.recipe.blueprint).forward_flops * tokens)
 
 
-def job_flops(job: Job, subject: Subject) -> float:
+def job_flops(job: Job, subject: Outline) -> float:
     """The most a job can use."""
     return job.recipe.steps * Workload.of(job.recipe, subject).step_flops + scoring_flops(job, subject)
 
 
-def affordable_steps(recipe: Recipe, subject: Subject, flops: float) -> int:
+def affordable_steps(recipe: Recipe, subject: Outline, flops: float) -> int:
     """The steps of a final run that leave enough for its scoring."""
     scoring = scoring_flops(final_job(recipe, subject), subject)
     step = Workload.of(recipe, subject).step_flops

@@ -1,17 +1,117 @@
-"""A cautious estimate of what fits on one device. A real step has the last word."""
+"""The peak memory of a step, on the fullest device."""
 
-from autotune.nn.footprint import Footprint
+import math
+from typing import NamedTuple
 
-_USABLE = 0.8
+from autotune.core.hardware import GIB
+from autotune.cost.flops import Workload
+from autotune.cost.holdings import Holding, holdings, vocabulary_ways
+from autotune.cost.links import BUCKET_BYTES
+from autotune.cost.runtime import OURS, Runtime
+
+USABLE = 0.92
+"""The share of a device that a layout may be predicted to need."""
+_RUNTIME_BYTES = {"cuda": 1.0 * GIB, "cpu": 0.0}
+_SLACK = 1.1
+"""On activations, for temporaries and for the allocator's gaps."""
+_LOGIT_BYTES = 10
+_LOGITS_AT_ONCE = {"cuda": 1 << 28, "cpu": 1 << 19}
+_SCORE_BYTES = 12
 
 
-def tokens_that_fit(footprint: Footprint, ranks: int, zero: int, memory_bytes: float) -> float:
-    """The largest micro-batch, in tokens. Negative if the model alone is too large."""
-    trained = footprint.trained_weights
-    frozen_bytes = footprint.frozen_weight_bytes * (footprint.weights - trained)
-    if 4 * trained + frozen_bytes > _USABLE * memory_bytes:
-        return -1.0  # every rank builds the whole model before any of it is sharded
-    # Optimizer state; gradients and the buffer that reduces them; weights and their low-precision copy.
-    per_weight = sum(size / ranks if zero >= stage else size for stage, size in ((1, 8), (2, 8), (3, 6)))
-    fixed = per_weight * trained + frozen_bytes / (ranks if zero == 3 else 1)
-    return (_USABLE * memory_bytes - fixed) / max(1.0, footprint.activation_bytes)
+class Memory(NamedTuple):
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    logits: float
+    buffers: float
+    host: float
+    """What is offloaded to the host's memory, which is no part of the total."""
+
+    @property
+    def total(self) -> float:
+        return sum(self[:-1])
+
+
+def peak_memory(workload: Workload, runtime: Runtime = OURS) -> Memory:
+    stages = (_memory(workload, holding, runtime) for holding in holdings(workload.footprint, workload.layout, runtime))
+    return max(stages, key=lambda memory: memory.total)
+
+
+def rows_that_fit(workload: Workload, capacity: float, host_capacity: float = math.inf) -> int:
+    """The largest micro-batch in this layout, given one whose micro-batch is one row. Zero if none fits."""
+    fewest = math.inf
+    for holding in holdings(workload.footprint, workload.layout):
+        memory = _memory(workload, holding)
+        if memory.total > capacity or memory.host > host_capacity:
+            return 0
+        # Logits stop growing once they fill a chunk.
+        chunk = _LOGIT_BYTES * _LOGITS_AT_ONCE[workload.layout.device] if _is_chunked(workload) else math.inf
+        spare = capacity - memory.total + memory.activations + memory.logits
+        rows = max(spare / max(1.0, memory.activations + memory.logits), (spare - chunk) / max(1.0, memory.activations))
+        fewest = min(fewest, rows)
+    return max(1, int(fewest))
+
+
+def _is_chunked(workload: Workload) -> bool:
+    return workload.footprint.geometry is not None and workload.footprint.geometry.chunked
+
+
+def _memory(workload: Workload, holding: Holding, runtime: Runtime = OURS) -> Memory:
+    footprint, stack, layout = workload
+    zero, trained_share = layout.zero, footprint.trained_weights / max(1, footprint.weights)
+    trained, frozen = trained_share * holding.weights, (1 - trained_share) * holding.weights
+    # The part of them that one rank keeps, where ZeRO divides something.
+    part = (1 + (layout.ep - 1) * holding.expert_weights / max(1.0, holding.weights)) / layout.peers
+    weights = trained * (2 if layout.half_weights else 4) + frozen * footprint.frozen_weight_bytes
+    own_state = stack.optimizer.state_bytes(footprint) if trained else 0  # a user's own loop has no optimizer here
+    state = trained * (own_state + 4 * bool(zero)) * (part if zero else 1)
+    gradients = 4 * trained * (part if zero >= 2 else 1 + part * (zero == 1 and not layout.half_weights))
+    gradients += 2 * trained * (zero == 1 and layout.half_weights)  # as they are made, before they are summed in fp32
+    host = 0.0
+    if layout.offload != "none":
+        host = state * (layout.offload == "cpu") + 4 * trained * part + weights * part * (zero == 3)
+        state, gradients = 0.0, 4 * trained * (zero == 1)
+    if zero == 3:
+        in_use = weights * min(1.0, 3 / max(1, footprint.layers))  # the running block, the next and a gradient
+        weights = in_use + weights * part * (layout.offload == "none")
+    elif stack.precision.item_bytes == 2 and not layout.half_weights:
+        weights += 2 * trained  # autocast's copies
+    buckets = 2 * min(BUCKET_BYTES, 4 * trained) if layout.peers > 1 or zero else 0.0
+    rows = layout.micro_batch * footprint.seq_len / layout.sp
+    logits = footprint.logits * rows / vocabulary_ways(footprint, layout) if holding.head else 0.0
+    if _is_chunked(workload):
+        logits = min(logits, _LOGITS_AT_ONCE[layout.device])
+    activations = _SLACK * rows * _kept_bytes(workload, holding, runtime)
+    buffers = buckets + _RUNTIME_BYTES[layout.device]
+    return Memory(weights, gradients, state, activations, _LOGIT_BYTES * logits, buffers, host)
+
+
+def _kept_bytes(workload: Workload, holding: Holding, runtime: Runtime) -> float:
+    """For one token, or one example."""
+    footprint, stack, layout = workload
+    geometry, item = footprint.geometry, stack.precision.item_bytes
+    stream, layers = 2 if layout.half_weights else 4, max(1, footprint.layers)
+    if geometry is None:
+        whole = footprint.activation_bytes / layers
+        products, entry = whole / 2, stream * footprint.activations / layers
+    else:
+        tokens = footprint.activations / (layers * geometry.width)
+        attention = 2 * (geometry.heads + geometry.kv_heads) * geometry.head_size
+        routed = 2 * geometry.width * geometry.chosen_experts
+        scores = 0 if geometry.fused_attention else _SCORE_BYTES * geometry.heads * footprint.seq_len
+        # Each of the two norms keeps what went in and what came out.
+        width = geometry.width / (layout.tp if runtime.splits_norms else 1)
+        entry, norms = tokens * stream * width, tokens * 2 * (stream + item) * width
+        inner = item * (attention + routed + (4 if geometry.gated else 2) * geometry.active_hidden) + scores
+        inner += geometry.qk_norm * (item + 4) * attention // 2
+        whole = norms + tokens * inner / layout.tp
+        outputs = (attention + (1 + geometry.gated) * geometry.active_hidden) / layout.tp + 2 * width
+        products = entry + tokens * item * outputs
+    blocks = holding.blocks * layers * holding.in_flight
+    if layout.recompute == "none":
+        return whole * (blocks + (geometry is not None))  # the backward pass works on one block's gradients
+    return blocks * (entry if layout.recompute == "full" else products) + 2 * whole

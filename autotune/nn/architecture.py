@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autotune.nn.footprint import Footprint
-
-_ACTIVATION_BYTES = 80  # for each token, layer and channel
-_SCORE_BYTES = 12  # for each attention score, when they are stored
+from autotune.nn.geometry import Geometry
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,25 @@ class Architecture:
         return 2 * self.matrix_params + self.attention_flops
 
     @property
-    def footprint(self) -> Footprint:
-        kept = _ACTIVATION_BYTES * self.width + (
-            0 if self.fused_attention else _SCORE_BYTES * self.heads * self.seq_len
+    def geometry(self) -> Geometry:
+        return Geometry(
+            width=self.width,
+            layers=self.layers,
+            heads=self.heads,
+            kv_heads=self.heads,
+            head_size=self.width // self.heads,
+            hidden=self.hidden,
+            vocab_size=self.vocab_size,
+            gated=self.mlp == "swiglu",
+            tied=self.tied,
+            fused_attention=self.fused_attention,
+            qk_norm=self.qk_norm,
+            splits=frozenset({"tp", "pp", "sp"}),
         )
+
+    @property
+    def footprint(self) -> Footprint:
+        head = 2 * self.vocab_size * self.width
         return Footprint(
             seq_len=self.seq_len,
             weights=self.weights,
@@ -76,8 +89,10 @@ class Architecture:
             training_flops=3 * self.forward_flops,
             layers=self.layers,
             activations=self.layers * self.width,
-            activation_bytes=self.layers * kept,
             attention_flops=3 * self.attention_flops,
             logits=self.vocab_size,
             matrices=tuple(self.block_matrices) * self.layers,
+            head_flops=3 * head,
+            block_flops=self.forward_flops - head,
+            geometry=self.geometry,
         )

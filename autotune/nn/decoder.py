@@ -1,6 +1,8 @@
 """The built-in causal language model."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +21,10 @@ def _norm(architecture: Architecture) -> nn.Module:
     return nn.LayerNorm(architecture.width, eps=_NORM_EPS, bias=architecture.bias)
 
 
-def _turns(length: int, head_size: int, device: torch.device) -> Tensor:
+def _turns(positions: Tensor, head_size: int) -> Tensor:
     """Unit complex numbers that rotate each pair of channels by its position."""
-    rates = _ROTARY_BASE ** -(torch.arange(0, head_size, 2, device=device) / head_size)
-    angles = torch.arange(length, device=device)[:, None, None] * rates
+    rates = _ROTARY_BASE ** -(torch.arange(0, head_size, 2, device=positions.device) / head_size)
+    angles = positions[:, None, None] * rates
     return torch.polar(torch.ones_like(angles), angles)
 
 
@@ -30,29 +32,38 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
 
 
+class _HeadNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """In fp32, whatever the weight is kept in."""
+        return functional.rms_norm(x, self.normalized_shape, self.weight.float(), self.eps)
+
+
 class Attention(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         width, bias = architecture.width, architecture.bias
-        self.heads = architecture.heads
-        self.fused = architecture.fused_attention
+        self.head_size = width // architecture.heads
+        kernel = _fused_attention if architecture.fused_attention else _plain_attention
+        self.mix: Callable[[Tensor, Tensor, Tensor], Tensor] = partial(_by_head, kernel)
         self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias) for _ in range(4))
         self.query_norm, self.key_norm = (
-            nn.RMSNorm(width // self.heads, eps=_NORM_EPS) if architecture.qk_norm else nn.Identity() for _ in range(2)
+            _HeadNorm(self.head_size, eps=_NORM_EPS) if architecture.qk_norm else nn.Identity() for _ in range(2)
         )
 
     def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
         x = for_matmul(x)
         query, key, value = (
-            project(x).unflatten(-1, (self.heads, -1)) for project in (self.query, self.key, self.value)
+            project(x).unflatten(-1, (-1, self.head_size)) for project in (self.query, self.key, self.value)
         )
         query, key = self.query_norm(query.float()), self.key_norm(key.float())
         if turns is not None:
             query, key = _rotate(query, turns), _rotate(key, turns)
-        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-        mixed = (_fused_attention if self.fused else _plain_attention)(query, key, value)
-        output: Tensor = self.out(mixed.transpose(1, 2).flatten(-2))
+        output: Tensor = self.out(self.mix(query, key, value).flatten(-2))
         return output
+
+
+def _by_head(kernel: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+    return kernel(*(each.transpose(1, 2) for each in parts)).transpose(1, 2)
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -114,23 +125,34 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    first_position = 0
+    """Of the tokens that it is given: not zero where ranks share a sequence."""
+
+    def __init__(self, architecture: Architecture, place: Callable[[nn.Module], None] | None = None) -> None:
+        """`place` is given each block as soon as it has its values."""
         super().__init__()
         self.architecture = architecture
         width = architecture.width
         self.embedding = nn.Embedding(architecture.vocab_size, width)
         learned = architecture.positions == "learned"
         self.positions = nn.Embedding(architecture.seq_len, width) if learned else None
-        self.blocks = nn.ModuleList(Block(architecture) for _ in range(architecture.layers))
+        self.blocks = nn.ModuleList()
+        for _ in range(architecture.layers):
+            self.blocks.append(block := Block(architecture))
+            self._initialise("block", block)
+            if place:
+                place(block)
         self.norm = _norm(architecture)
         self.head = Head(width, architecture.vocab_size, bias=False)
-        self._initialise()
+        for name, part in self.named_children():
+            if part is not self.blocks:
+                self._initialise(name, part)
         if architecture.tied:
             self.head.weight = self.embedding.weight
 
-    def _initialise(self) -> None:
+    def _initialise(self, prefix: str, part: nn.Module) -> None:
         scale = self.architecture.width**-0.5
-        for name, module in self.named_modules():
+        for name, module in part.named_modules(prefix=prefix):
             if isinstance(module, nn.Embedding):
                 nn.init.normal_(module.weight, std=scale)
             elif isinstance(module, nn.Linear):
@@ -143,13 +165,14 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, reduction: str = "mean") -> Tensor:
         """Logits; or, given targets, the cross-entropy in nats."""
-        length, architecture = tokens.size(1), self.architecture
+        architecture, first = self.architecture, self.first_position
+        positions = torch.arange(first, first + tokens.size(1), device=tokens.device)
         # Small weights suit a tied output layer; scaling them gives the blocks a unit-sized input.
         x, turns = self.embedding(tokens), None
         if self.positions is not None:
-            x = x + self.positions(torch.arange(length, device=tokens.device))
+            x = x + self.positions(positions)
         else:
-            turns = _turns(length, architecture.width // architecture.heads, tokens.device)
+            turns = _turns(positions, architecture.width // architecture.heads)
         x = x * math.sqrt(architecture.width)
         for block in self.blocks:
             x = block(x, turns)

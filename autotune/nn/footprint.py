@@ -1,6 +1,10 @@
 """What a model costs to run, in terms that fit any model. Needs no torch."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from autotune.core.layout import Split
+from autotune.nn.geometry import Geometry
 
 NEWTON_SCHULZ_STEPS = 5
 
@@ -19,8 +23,8 @@ class Footprint:
     """Blocks of about a dozen kernels each."""
     activations: float
     """Numbers on the residual stream, summed over the layers."""
-    activation_bytes: float
-    """Kept for the backward pass."""
+    activation_bytes: float = 0.0
+    """Kept for the backward pass, in a model with no `geometry` to work that out from."""
     attention_flops: float = 0.0
     """The part of `training_flops` that is attention, which runs slower."""
     logits: float = 0.0
@@ -29,6 +33,29 @@ class Footprint:
     """The (outputs, inputs) of each trained parameter whose role is `matrix`."""
     seconds: float | None = None
     """Set where the time for a token is given, and not to be predicted."""
+    head_flops: float = 0.0
+    """The part of `training_flops` that is the output layer."""
+    block_flops: float = 0.0
+    """The part of `forward_flops` that is in blocks which can be recomputed."""
+    geometry: Geometry | None = None
+
+    def refuses(self, split: Split, recompute: str) -> str | None:
+        """Why the model cannot be laid out like this."""
+        if recompute != "none" and not self.block_flops:
+            return "this model has no blocks to recompute"
+        if self.geometry:
+            return self.geometry.refuses(split, self.seq_len)
+        return None if split == Split() else "only transformers can be split over ranks"
+
+    @cached_property
+    def matrix_weights(self) -> int:
+        return sum(rows * columns for rows, columns in self.matrices)
+
+    @cached_property
+    def orthogonalising(self) -> tuple[int, int]:
+        """The FLOPs to orthogonalise all the matrices, and the dearest one."""
+        each = [orthogonalise_flops(*shape) for shape in self.matrices]
+        return sum(each), max(each, default=0)
 
     @property
     def scoring_share(self) -> float:

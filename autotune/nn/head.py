@@ -7,8 +7,10 @@ into gradients at once and dropped, for the same matrix operations as the plain 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn import functional
+
+from autotune.nn.cuts import Cut
 
 _LOGITS_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 28}
 
@@ -19,24 +21,47 @@ def for_matmul(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
 
-def _chunks(hidden: Tensor, weight: Tensor, *others: Tensor) -> "zip[tuple[Tensor, ...]]":
+def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor, cut: Cut | None) -> "zip[tuple[Tensor, Tensor]]":
+    classes = cut.whole // distributed.get_world_size(cut.group) if cut else len(weight)
     # Each chunk reads the whole weight, so a wide one needs more rows to pay for that.
-    rows = max(64, min(256, weight.size(1) // 2), _LOGITS_AT_ONCE.get(hidden.device.type, 1 << 28) // len(weight))
-    return zip(*(each.split(rows) for each in (hidden, *others)), strict=True)
+    rows = max(64, min(256, weight.size(1) // 2), _LOGITS_AT_ONCE.get(hidden.device.type, 1 << 28) // classes)
+    return zip(hidden.split(rows), targets.split(rows), strict=True)
+
+
+def _error(logits: Tensor, targets: Tensor, cut: Cut | None) -> tuple[Tensor, Tensor]:
+    """The loss's gradient in these logits, and the chance that each target was given."""
+    rows = torch.arange(len(logits), device=logits.device)
+    if cut is None:
+        error = logits.softmax(-1)
+        chances = error[rows, targets]
+        error[rows, targets] = chances - 1
+        return error, chances
+    logits, own = logits.float(), targets - cut.start
+    here, own = (own >= 0) & (own < cut.length), own.clamp(0, cut.length - 1)
+    # One collective tells every rank each one's share of the sum, and the target's logit.
+    told = logits.new_zeros(distributed.get_world_size(cut.group) + 1, len(logits))
+    told[distributed.get_rank(cut.group)], told[-1] = logits.logsumexp(-1), logits[rows, own] * here
+    distributed.all_reduce(told, group=cut.group)
+    total = told[:-1].logsumexp(0)
+    error = (logits - total[:, None]).exp_()
+    error[rows, own] -= here.float()
+    return error, (told[-1] - total).exp()
+
+
+def _nats(chances: Tensor) -> Tensor:
+    return -chances.float().clamp_min(torch.finfo(torch.float32).tiny).log()
 
 
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, cut: Cut | None) -> Tensor:
         low_hidden, low_weight = for_matmul(hidden), for_matmul(weight)
         scored = (targets >= 0)[:, None]
         to_hidden, chances = [], []
-        to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for rows, column in _chunks(low_hidden * scored, weight, targets.clamp_min(0)):
-            error = (rows @ low_weight.T).softmax(-1)
-            wanted = torch.arange(len(rows), device=rows.device), column
-            chances.append(error[wanted])
-            error[wanted] = chances[-1] - 1
+        to_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for rows, column in _chunks(low_hidden * scored, weight, targets.clamp_min(0), cut):
+            error, chance = _error(rows @ low_weight.T, column, cut)
+            chances.append(chance)
             error = error.to(rows.dtype)
             to_hidden.append(error @ low_weight)
             if to_weight is not None and to_weight.dtype == rows.dtype:
@@ -44,26 +69,30 @@ class _SummedLoss(torch.autograd.Function):
             elif to_weight is not None:
                 to_weight += error.T @ rows
         ctx.save_for_backward(torch.cat(to_hidden).to(hidden.dtype) * scored, to_weight)
-        losses = -torch.cat(chances).float().clamp_min(torch.finfo(torch.float32).tiny).log()
-        return (losses * scored[:, 0]).sum()
+        return (_nats(torch.cat(chances)) * scored[:, 0]).sum()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         to_hidden, to_weight = ctx.saved_tensors
-        return to_hidden * upstream, None if to_weight is None else to_weight * upstream, None
+        return to_hidden * upstream, None if to_weight is None else to_weight * upstream, None, None
 
 
 class Head(nn.Linear):
+    cut: Cut | None = None
+    """Set where ranks share the vocabulary."""
+
     def forward(self, input: Tensor, targets: Tensor | None = None) -> Tensor:
         """Logits; or, given targets, the cross-entropy in nats summed over those that are not negative."""
         if targets is None:
             return super().forward(input)
         hidden, targets = input.flatten(0, -2), targets.flatten()
         if torch.is_grad_enabled():
-            loss: Tensor = _SummedLoss.apply(hidden, self.weight, targets)  # type: ignore[no-untyped-call]
+            loss: Tensor = _SummedLoss.apply(hidden, self.weight, targets, self.cut)  # type: ignore[no-untyped-call]
             return loss
-        losses = [
-            functional.cross_entropy(functional.linear(rows, self.weight).float(), wanted, reduction="sum")
-            for rows, wanted in _chunks(hidden, self.weight, targets)
-        ]
-        return torch.stack(losses).sum()
+        return torch.stack([self._score(*chunk) for chunk in _chunks(hidden, self.weight, targets, self.cut)]).sum()
+
+    def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = functional.linear(hidden, self.weight).float()
+        if self.cut is None:
+            return functional.cross_entropy(logits, targets, reduction="sum")
+        return (_nats(_error(logits, targets.clamp_min(0), self.cut)[1]) * (targets >= 0)).sum()

@@ -6,11 +6,13 @@ batches matrices of a shape, follows the run's precision, and shares the work am
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from autotune.nn.cuts import Cut, cut_of, whole_shape
 from autotune.nn.footprint import NEWTON_SCHULZ_STEPS
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -33,12 +35,22 @@ def nesterov(gradient: Tensor, momentum: Tensor, beta: float) -> Tensor:
     return gradient.lerp(momentum.lerp_(gradient, 1 - beta), beta)
 
 
+def updates(directions: Sequence[Tensor], cuts: Sequence[Cut | None], dtype: torch.dtype) -> Tensor:
+    """For matrices of one shape. Ranks that each hold a part of one all work on the whole, and keep their part."""
+    wholes = torch.stack([cut.join(each) if cut else each for each, cut in zip(directions, cuts, strict=True)])
+    done = orthogonalise(wholes.flatten(2), dtype).reshape(wholes.shape)
+    if not any(cuts):
+        return done
+    return torch.stack([cut.take(each) if cut else each for each, cut in zip(done, cuts, strict=True)])
+
+
 class Muon(torch.optim.AdamW):
-    """Groups marked `use_muon` take orthogonalised steps. Gradients must be equal on all ranks."""
+    """Groups marked `use_muon` take orthogonalised steps. Gradients must be equal on all its `peers`."""
 
     def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype, **adamw: Any) -> None:
         super().__init__(groups, **adamw)
         self.dtype = dtype
+        self.peers: Any = None
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -50,11 +62,11 @@ class Muon(torch.optim.AdamW):
     def _step_matrices(self, group: dict[str, Any]) -> None:
         rank, ranks = 0, 1
         if distributed.is_initialized():
-            rank, ranks = distributed.get_rank(), distributed.get_world_size()
+            rank, ranks = distributed.get_rank(self.peers), distributed.get_world_size(self.peers)
         ordered = sorted(group["params"], key=lambda parameter: sorted(parameter.shape))
         shares = [_by_shape(ordered[owner::ranks]) for owner in range(ranks)]
-        updates = [self._updates(stack, group["momentum"]) for stack in shares[rank]]
-        everyones = self._exchange(updates, shares) if ranks > 1 else [updates]
+        own = [self._updates(stack, group["momentum"]) for stack in shares[rank]]
+        everyones = self._exchange(own, shares) if ranks > 1 else [own]
         for share, share_updates in zip(shares, everyones, strict=True):
             for stack, stack_updates in zip(share, share_updates, strict=True):
                 for parameter, update in zip(stack, stack_updates, strict=True):
@@ -69,19 +81,18 @@ class Muon(torch.optim.AdamW):
                 state["momentum_buffer"] = torch.zeros_like(parameter)
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             directions.append(nesterov(gradient, state["momentum_buffer"], beta))
-        stacked = torch.stack(directions)
-        return orthogonalise(stacked.flatten(2), self.dtype).reshape(stacked.shape)
+        return updates(directions, [cut_of(parameter) for parameter in stack], self.dtype)
 
-    def _exchange(self, updates: list[Tensor], shares: list[list[list[Tensor]]]) -> list[list[Tensor]]:
+    def _exchange(self, own: list[Tensor], shares: list[list[list[Tensor]]]) -> list[list[Tensor]]:
         """Every rank's updates, in one collective."""
         sizes = [[len(stack) * stack[0].numel() for stack in share] for share in shares]
         longest = max(map(sum, sizes))
         mine = shares[0][0][0].new_zeros(longest, dtype=self.dtype)
-        if updates:
-            flat = torch.cat([update.flatten() for update in updates])
+        if own:
+            flat = torch.cat([update.flatten() for update in own])
             mine[: len(flat)] = flat
         gathered = [torch.empty_like(mine) for _ in shares]
-        distributed.all_gather(gathered, mine)
+        distributed.all_gather(gathered, mine, self.peers)
         return [
             [part.view(-1, *stack[0].shape) for part, stack in zip(row[: sum(size)].split(size), share, strict=True)]
             if share
@@ -93,5 +104,5 @@ class Muon(torch.optim.AdamW):
 def _by_shape(parameters: list[Tensor]) -> list[list[Tensor]]:
     stacks = defaultdict(list)
     for parameter in parameters:
-        stacks[parameter.shape].append(parameter)
+        stacks[parameter.shape, whole_shape(parameter)].append(parameter)
     return list(stacks.values())

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import nn
 
+from autotune.nn.cuts import whole_shape
 from autotune.nn.projection import Projection
 
 
 def blocks(network: nn.Module) -> tuple[str, nn.ModuleList]:
     lists = [(name, each) for name, each in network.named_modules() if isinstance(each, nn.ModuleList)]
-    return max(lists, key=lambda entry: sum(parameter.numel() for parameter in entry[1].parameters()))
+    return max(lists, key=lambda entry: sum(whole_shape(each).numel() for each in entry[1].parameters()))
 
 
 def linear_shape(module: Any) -> tuple[int, int] | None:

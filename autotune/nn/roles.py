@@ -2,10 +2,12 @@
 
 from torch import nn
 
+from autotune.nn.cuts import whole_shape
+
 
 def parameter_roles(model: nn.Module, head: nn.Module | None = None) -> dict[str, list[nn.Parameter]]:
     """`matrix`, `embedding`, `head` and `vector`. Unless it is given, the head is the last layer with a matrix."""
-    holders = [each for each in model.modules() if any(own.ndim > 1 for own in each.parameters(recurse=False))]
+    holders = [each for each in model.modules() if any(len(whole_shape(own)) > 1 for own in each.parameters(False))]
     head = head if head is not None or not holders else holders[-1]
     heads = set() if head is None else set(head.parameters())
     tables = {each.weight for each in holders if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
@@ -13,13 +15,14 @@ def parameter_roles(model: nn.Module, head: nn.Module | None = None) -> dict[str
     for parameter in model.parameters():
         if not parameter.requires_grad:
             continue
-        if parameter.ndim < 2 or (parameter not in heads and max(parameter.shape) == parameter.numel()):
+        shape = whole_shape(parameter)
+        if len(shape) < 2 or (parameter not in heads and max(shape) == shape.numel()):
             role = "vector"
         elif parameter in heads:
             role = "head"
         else:
             # A leading axis of one marks a learnt table, such as of positions.
-            role = "embedding" if parameter in tables or len(parameter) == 1 else "matrix"
+            role = "embedding" if parameter in tables or shape[0] == 1 else "matrix"
         roles.setdefault(role, []).append(parameter)
     return roles
 

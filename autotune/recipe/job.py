@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from autotune.recipe.model import Recipe
-from autotune.tasks.base import Scoring, Subject
+from autotune.tasks.base import Outline, Scoring
 
 Status = Literal["finished", "diverged", "out_of_memory", "out_of_time", "crashed"]
 
@@ -35,11 +35,11 @@ class Job:
     start: Start | None = None
 
 
-def scorings_before(subject: Subject) -> dict[str, Scoring]:
+def scorings_before(subject: Outline) -> dict[str, Scoring]:
     return {"untouched": Scoring("validation")} if "pretrained" in subject.traits else {}
 
 
-def final_job(recipe: Recipe, subject: Subject) -> Job:
+def final_job(recipe: Recipe, subject: Outline) -> Job:
     return Job(recipe, scorings=FINAL_SCORINGS, scorings_before=scorings_before(subject))
 
 
@@ -60,6 +60,8 @@ class Outcome:
     scoring_flops: float = 0.0
     scoring_seconds: float = 0.0
     saving_seconds: float = 0.0
+    peak_bytes: float | None = None
+    """What torch had reserved on rank 0's GPU."""
 
     @property
     def ran_its_course(self) -> bool:
@@ -69,4 +71,4 @@ class Outcome:
     def record(self) -> dict[str, object]:
         """What the journal keeps."""
         kept = ("status", "error", "steps", "seconds", "setup_seconds", "step_seconds", "scores", "scored_tokens")
-        return {name: getattr(self, name) for name in kept}
+        return {name: getattr(self, name) for name in (*kept, "peak_bytes")}

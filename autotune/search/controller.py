@@ -86,7 +86,9 @@ class Controller:
 
     def _launch(self, proposal: Proposal, left: float, keep_at: Path | None = None) -> Trial | None:
         planner, ladder, scale = self._planner, self._ladder, proposal.scale
-        recipe = planner.recipe(ladder.size(scale), scale.tokens, proposal.settings, ladder.system(scale))
+        recipe = planner.recipe(
+            ladder.size(scale), scale.tokens, proposal.settings, ladder.system(scale, proposal.settings)
+        )
         if recipe is None:
             raise RunError(f"The search proposed settings that cannot run: {dict(proposal.settings)}")
         job = Job(recipe, scorings=ladder.scorings(scale), keep_at=keep_at)
@@ -108,7 +110,8 @@ class Controller:
         if outcome.status == "finished" and outcome.steps < min(recipe.steps, _FEWEST_USEFUL_STEPS):
             outcome = Outcome("out_of_time", "the search's time ran out", outcome.steps, outcome.flops)
         self._ledger.settle(name, outcome.flops, **outcome.record())
-        if outcome.step_seconds:
+        # A trial that shares its GPU says little of how fast one would run alone.
+        if outcome.step_seconds and planner.packing == 1:
             planner.speed.observe(Workload.of(recipe, planner.subject), outcome.step_seconds, outcome.steps)
         scale, loss = trial.proposal.scale, None
         if (score := outcome.scores.get("subset")) is not None:
@@ -127,7 +130,7 @@ class Controller:
         elif outcome.status != "out_of_time":
             self.failures.append(outcome)
         if planner.timed:
-            cost = outcome.seconds * recipe.layout.dp / planner.devices.workers
+            cost = outcome.seconds * self._ladder.share(trial.proposal.scale, recipe.layout)
         else:
             cost = outcome.flops or trial.proposal.cost
         if outcome.status == "out_of_time":

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
+from autotune.core.layout import Layout, Split
 from autotune.cost.flops import Workload
+from autotune.cost.memory import peak_memory
+from autotune.cost.step import Step, predict_step
 from autotune.search import priors
 from autotune.search.planner import Planner
 from autotune.search.problem import Scale, Settings
@@ -23,6 +26,8 @@ _LONGEST_TRIAL = 1 / 5
 _SCORED_SHARE = 0.27
 _WIDER_SAMPLE = 6
 _SECONDS_BETWEEN_TRIALS = 0.2
+# A trial's batch may be twice the formula's.
+_MOST_PACKING, _MEMORY_MARGIN, _CORES_FOR_A_TRIAL = 4, 2.0, 2
 
 
 class Ladder:
@@ -35,7 +40,8 @@ class Ladder:
         self._rules = planner.subject.rules
         self._whole_validation = planner.subject.scored_tokens(Scoring("validation"), 1)
         self._by_params = {size.params: size for size in planner.sizes}
-        formula = planner.final_size(final_allowance(0.0))
+        self._whole_allowance = final_allowance(0.0)
+        formula = planner.final_size(self._whole_allowance)
         self._final_sizes = _around(planner.useful_sizes(), formula, _SIZES_AROUND_FINAL)
         self._smaller = [size for size in planner.sizes if size.params <= formula.params]
         self._systems: dict[Scale, System] = {}
@@ -55,14 +61,18 @@ class Ladder:
         pinned = planner.space.count("layout.dp")
         # With a pinned batch, not every number of ranks divides it; with a large model, not every one fits.
         for ranks in [pinned] if pinned else range(wanted, workers + 1):
-            allowance = cost * (workers / ranks if planner.timed else 1)
+            allowance = cost * (planner.slots / ranks if planner.timed else 1)
             if self._add_scales(planner.on_ranks(ranks), allowance, _SIZES_AROUND_TRIAL):
                 return
 
     def rehearsal_scale(self, cost: float) -> Scale | None:
         """One run on the final run's own devices, if it would be larger than any on the rungs."""
         training = cost / (1 + _SCORED_SHARE / 2)
-        added = self._add_scales(self._planner.system, training, (0,)) if cost > 0 else []
+        own = self._planner.system
+        # A smaller model is better off unsplit, and may not divide at all.
+        plain = own.unsplit(own.ranks, own.threads, self._planner.space.count("layout.zero") or 0)
+        is_fixed = len(self._planner.sizes) == 1
+        added = self._add_scales(own if is_fixed or own.split == Split() else plain, training, (0,)) if cost > 0 else []
         largest = max((scale.params * scale.tokens for scale in self._rungs), default=0.0)
         return next((scale for scale in added if scale.params * scale.tokens > largest), None)
 
@@ -92,11 +102,14 @@ class Ladder:
     def size(self, scale: Scale) -> AnySize:
         return self._by_params[round(scale.params)]
 
-    def system(self, scale: Scale) -> System:
-        return self._systems.get(scale, self._planner.system)
+    def system(self, scale: Scale, settings: Settings) -> System:
+        """A trial's is its rung's. The final run's is the best for its size and batch."""
+        if scale in self._systems:
+            return self._systems[scale]
+        return self._planner.system_for(self.size(scale), settings, self._whole_allowance)
 
     def _workload(self, scale: Scale, settings: Settings) -> Workload | None:
-        return self._planner.workload(self.size(scale), scale.tokens, settings, self.system(scale))
+        return self._planner.workload(self.size(scale), scale.tokens, settings, self.system(scale, settings))
 
     def trial_scales(self) -> Sequence[Scale]:
         return self._open
@@ -106,23 +119,21 @@ class Ladder:
         under a time budget this also closes the scales that could not end in what is left."""
         if not self._planner.timed:
             return left
-        shares = {scale: self._systems[scale].ranks / self._planner.devices.workers for scale in self._rungs}
+        shares = {scale: self._systems[scale].ranks / self._planner.slots for scale in self._rungs}
         self._open = [scale for scale, share in shares.items() if self.cost(scale, {}) <= share * left]
         return left * max((shares[scale] for scale in self._open), default=0.0)
 
     def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
         planner, allowance = self._planner, self._final_allowance(spent)
+        systems = {size: planner.system_for(size, settings, self._whole_allowance) for size in self._final_sizes}
         scales = [
-            Scale(
-                size.params,
-                planner.tokens_for(size, settings, planner.system, allowance, planner.held_out_tokens),
-            )
-            for size in self._final_sizes
+            Scale(size.params, planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens))
+            for size, system in systems.items()
         ]
         return [scale for scale in scales if scale.tokens] or [Scale(scales[0].params, 1.0)]
 
     def realise(self, scale: Scale, settings: Settings) -> Settings | None:
-        settled = self._planner.settle(self.size(scale), scale.tokens, settings, self.system(scale))
+        settled = self._planner.settle(self.size(scale), scale.tokens, settings, self.system(scale, settings))
         if settled is None:
             return None
         real, workload = settled
@@ -144,11 +155,24 @@ class Ladder:
         cost += planner.scoring_cost(workload, scored + workload.footprint.seq_len)
         if not planner.timed:
             return cost
-        return (
-            (cost + max(_SECONDS_BETWEEN_TRIALS, self._setup_seconds(scale)))
-            * workload.layout.dp
-            / planner.devices.workers
-        )
+        return (cost + max(_SECONDS_BETWEEN_TRIALS, self._setup_seconds(scale))) * self.share(scale, workload.layout)
+
+    def share(self, scale: Scale, layout: Layout) -> float:
+        """How much of the machine a run takes. Only the rungs' trials share a device."""
+        return layout.ranks / (self._planner.slots if scale in self._rungs else self._planner.devices.workers)
+
+    def packing(self) -> int:
+        """How many trials a GPU could serve while their hosts are launching kernels, as far as cores and memory go."""
+        devices, fitter = self._planner.devices, self._planner.fitter
+        workloads = [workload for scale in self._rungs if (workload := self._workload(scale, {}))]
+        if not devices.gpus or not workloads or any(each.layout.ranks > 1 for each in workloads):
+            return 1
+        idle = min(step.seconds / (step.seconds - step.parts["launch"]) for step in map(self._step, workloads))
+        room = fitter.memory / (_MEMORY_MARGIN * max(peak_memory(each).total for each in workloads))
+        return max(1, int(min(_MOST_PACKING, idle, room, devices.cpus / devices.workers / _CORES_FOR_A_TRIAL)))
+
+    def _step(self, workload: Workload) -> Step:
+        return predict_step(workload, self._planner.fitter.hardware)
 
 
 def _around(options: list[AnySize], centre: AnySize, offsets: Sequence[int]) -> list[AnySize]:

@@ -1,64 +1,71 @@
 """Times a few real steps of the full-size model to choose the fastest system that fits."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from autotune.core.errors import RunError
 from autotune.core.ledger import Ledger
 from autotune.cost.flops import Workload, job_flops
+from autotune.cost.layouts import Menu
 from autotune.recipe.job import Job, Outcome
 from autotune.recipe.model import Recipe
 from autotune.search.planner import Planner
-from autotune.search.system import System, kernel_options, system_on
+from autotune.search.system import System, kernel_options
+
+RecipeOn = Callable[[System], Recipe | None]
 
 _STEPS = 4
 # The chosen recipe is timed for longer, since its speed goes into the forecast.
 _MOST_CONFIRMING_STEPS = 40
 # Timings this short are noisy; a change has to win clearly.
-_CLEAR_GAIN = 0.95
+_CLEAR_GAIN = 0.97
+_MOST_LAYOUTS, _CONSIDERED = 8, 40
+_WORTH_TIMING = 1.15
+"""How much slower than the best so far a layout may be predicted, and still turn out faster."""
+_OF_A_TIMED_FAMILY = 1.08
+"""Another micro-batch of a layout that has been timed holds less surprise."""
+
+
+class _Timed(NamedTuple):
+    system: System
+    recipe: Recipe
+    step_seconds: float
+
+    @property
+    def token_seconds(self) -> float:
+        return self.step_seconds / self.recipe.batch_tokens
 
 
 class Gauge:
     def __init__(self, planner: Planner, ledger: Ledger, run: Callable[[Job], Outcome]) -> None:
         self._planner, self._ledger, self._run = planner, ledger, run
         self._count = 0
+        self._end = 0.0
 
-    def choose_system(
-        self, recipe_on: Callable[[System], Recipe | None], allowance: float, explore: bool = True
-    ) -> None:
-        """Set the planner's system: first one that fits, then one change at a time while the allowance lasts."""
-        planner, end = self._planner, self._ledger.spent + allowance
+    def choose_system(self, recipe_on: RecipeOn, allowance: float, explore: bool = True) -> None:
+        """Set the planner's system: first one that fits, then other kernels and layouts while the allowance lasts."""
+        planner, self._end = self._planner, self._ledger.spent + allowance
         if "trainer" not in planner.subject.traits:
             return
-        fitting = self._first_that_fits(recipe_on, allowance, _STEPS if explore else _MOST_CONFIRMING_STEPS)
-        if fitting is None:
+        best = self._first_that_fits(recipe_on, allowance, _STEPS if explore else _MOST_CONFIRMING_STEPS)
+        if best is None:
             return
-        best, seconds = fitting
-        for change in self._changes(best) if explore else ():
-            system = change(planner.system)
-            recipe = recipe_on(system)
-            if recipe is None or (recipe.layout, recipe.techniques) == (best.layout, best.techniques):
-                continue
-            cost = _STEPS * (seconds if planner.timed else Workload.of(recipe, planner.subject).step_flops)
-            if self._ledger.spent + cost > end:
-                break
-            step = self._probe(recipe, _STEPS).step_seconds
-            if step and step / recipe.batch_tokens < _CLEAR_GAIN * seconds / best.batch_tokens:
-                planner.system, best, seconds = system, recipe, step
-        planner.speed.observe(Workload.of(best, planner.subject), seconds, _STEPS, anchor=not explore)
+        if explore:
+            best = self._best_kernels(recipe_on, best)
+        planner.speed.observe(self._workload(best.recipe), best.step_seconds, _STEPS, anchor=not explore)
+        planner.use(*(self._best_layout(recipe_on, best) if explore else (best.system, [])))
 
-    def _first_that_fits(
-        self, recipe_on: Callable[[System], Recipe | None], allowance: float, most_steps: int
-    ) -> tuple[Recipe, float] | None:
+    def _workload(self, recipe: Recipe) -> Workload:
+        return Workload.of(recipe, self._planner.subject)
+
+    def _first_that_fits(self, recipe_on: RecipeOn, allowance: float, most_steps: int) -> _Timed | None:
         planner, error = self._planner, None
         while recipe := recipe_on(planner.system):
             # Speed does not size a FLOP budget's run, so a tiny one is not spent on measuring it.
-            if not planner.timed and _STEPS * Workload.of(recipe, planner.subject).step_flops > allowance:
+            if not planner.timed and _STEPS * self._workload(recipe).step_flops > allowance:
                 return None
-            affordable = (
-                int(allowance / planner.step_cost(Workload.of(recipe, planner.subject))) if planner.timed else 0
-            )
+            affordable = int(allowance / planner.step_cost(self._workload(recipe))) if planner.timed else 0
             outcome = self._probe(recipe, max(_STEPS, min(most_steps, affordable // 2)))
             if outcome.status == "crashed":
                 raise RunError(f"Training fails here:\n{outcome.error}")
@@ -66,41 +73,89 @@ class Gauge:
                 raise RunError("The budget ran out in the model's first step. Raise --budget, or pin a smaller params.")
             if outcome.status != "out_of_memory":
                 planner.setup_seconds = outcome.setup_seconds
-                return (recipe, outcome.step_seconds) if outcome.step_seconds else None
-            error, layout, pins = str(outcome.error), recipe.layout, planner.space.pins
-            if layout.micro_batch > 1 and "layout.micro_batch" not in pins:
-                planner.system = replace(planner.system, micro_tokens=layout.micro_batch // 2 * recipe.seq_len)
-            elif layout.zero < 3 and layout.dp > 1 and "layout.zero" not in pins:
-                planner.system = replace(planner.system, zero=layout.zero + 1)
-            else:
+                return _Timed(planner.system, recipe, outcome.step_seconds) if outcome.step_seconds else None
+            error = str(outcome.error)
+            if not self._make_room(recipe):
                 break
         if error is None:
             return None  # there is no such recipe, which whoever asks for it next will explain
         raise RunError(f"The model does not fit in memory. Pin a smaller params or seq_len.\n{error}")
 
-    def _changes(self, first: Recipe) -> Iterator[Callable[[System], System]]:
-        """Those likeliest to matter come first."""
-        devices, space = self._planner.devices, self._planner.space
+    def _make_room(self, failed: Recipe) -> bool:
+        """Move on to a layout that needs less, and trust the device to hold no more than that one."""
+        planner, layout, workload = self._planner, failed.layout, self._workload(failed)
+        fitter = planner.fitter
+        menu = Menu(workload.footprint, workload.stack, fitter.hardware, layout.ranks, layout.threads, fitter.pins)
+        if smaller := menu.after_out_of_memory(layout, planner.speed.step_seconds):
+            fitter.memory = min(fitter.memory, max(smaller.memory.total * 1.001, menu.less_than(layout)))
+            planner.use(planner.system.like(smaller.layout, failed.seq_len))
+        return smaller is not None
 
-        def kernel(name: str, option: object) -> Callable[[System], System]:
-            return lambda system: replace(system, techniques={**system.techniques, name: option})  # type: ignore[dict-item]
+    def _timed(self, system: System, recipe: Recipe, best: _Timed) -> _Timed | None:
+        """None if it cannot be afforded or does not run."""
+        planner = self._planner
+        cost = best.token_seconds * recipe.batch_tokens if planner.timed else self._workload(recipe).step_flops
+        if self._ledger.spent + _STEPS * cost + planner.setup_seconds * planner.timed > self._end:
+            return None
+        seconds = self._probe(recipe, _STEPS).step_seconds
+        return _Timed(system, recipe, seconds) if seconds else None
 
-        def ranks(count: int) -> Callable[[System], System]:
-            return lambda system: system_on(count, devices, system)
+    def _best_kernels(self, recipe_on: RecipeOn, best: _Timed) -> _Timed:
+        for name, options in kernel_options(self._planner.devices, self._planner.space).items():
+            for option in options[1:]:
+                system = replace(best.system, techniques={**best.system.techniques, name: option})
+                recipe = recipe_on(system)
+                if (
+                    recipe is None
+                    or self._predicted(recipe) > _WORTH_TIMING * self._predicted(best.recipe) * self._doubt
+                ):
+                    continue
+                timed = self._timed(system, recipe, best)
+                if timed and timed.token_seconds < _CLEAR_GAIN * best.token_seconds:
+                    best = timed
+        return best
 
-        def changed(**fields: int) -> Callable[[System], System]:
-            return lambda system: replace(system, **fields)  # type: ignore[arg-type]
+    @property
+    def _doubt(self) -> float:
+        """A GPU's precisions keep to their published rates; a CPU's kernels hold surprises."""
+        return 1.0 if self._planner.devices.gpus else 10.0
 
-        for name, options in kernel_options(devices, space).items():
-            yield from (kernel(name, option) for option in options[1:])
-        if "layout.dp" not in space.pins:
-            yield from (ranks(first.layout.dp >> halvings) for halvings in range(1, first.layout.dp.bit_length()))
-        if "layout.micro_batch" not in space.pins:
-            micro_tokens = first.layout.micro_batch * first.seq_len
-            yield changed(micro_tokens=math.ceil(micro_tokens / 2))
-            yield changed(micro_tokens=micro_tokens * 2)
-        if "layout.zero" not in space.pins and first.layout.dp > 1:
-            yield from (changed(zero=stage) for stage in range(first.layout.zero + 1, 4))
+    def _predicted(self, recipe: Recipe) -> float:
+        return self._planner.speed.step_seconds(self._workload(recipe)) / recipe.batch_tokens
+
+    def _best_layout(self, recipe_on: RecipeOn, first: _Timed) -> tuple[System, list[tuple[System, float]]]:
+        """Each timing corrects the model, which then says what is worth timing next.
+
+        Gives the best, and the others with how much slower than predicted they ran beside it.
+        """
+        planner, best, tried = self._planner, first, [first]
+        planner.use(first.system)
+        listed = planner.systems_for(first.recipe.model, first.recipe.tokens or 1, {})[:_CONSIDERED]
+        recipes = {recipe.layout: (system, recipe) for system in reversed(listed) if (recipe := recipe_on(system))}
+        recipes.pop(first.recipe.layout, None)
+
+        def cost(timed: _Timed) -> float:
+            return planner.cost_of_learning(timed.recipe, timed.step_seconds)
+
+        def promise(system: System, recipe: Recipe) -> float:
+            known = any(each.system.family == system.family for each in tried)
+            seconds = planner.speed.step_seconds(self._workload(recipe))
+            return planner.cost_of_learning(recipe, seconds) * (_OF_A_TIMED_FAMILY if known else 1.0)
+
+        for _ in range(min(_MOST_LAYOUTS, len(recipes))):
+            system, recipe = min(recipes.values(), key=lambda entry: promise(*entry))
+            if promise(system, recipe) > _WORTH_TIMING * cost(best):
+                break
+            del recipes[recipe.layout]
+            if timed := self._timed(system, recipe, best):
+                planner.speed.observe(self._workload(recipe), timed.step_seconds, _STEPS)
+                tried.append(timed)
+                best = timed if cost(timed) < _CLEAR_GAIN * cost(best) else best
+
+        def surprise(timed: _Timed) -> float:
+            return timed.token_seconds / self._predicted(timed.recipe)
+
+        return best.system, [(each.system, surprise(each) / surprise(best)) for each in tried if each is not best]
 
     def _probe(self, recipe: Recipe, steps: int) -> Outcome:
         self._count += 1

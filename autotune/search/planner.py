@@ -1,33 +1,38 @@
 """Turns a size, a number of tokens and some settings into a recipe that can run here, and prices it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError
+from autotune.core.layout import Split
 from autotune.core.units import format_count
 from autotune.cost.flops import Workload, scored_tokens
 from autotune.cost.speed import SpeedModel
 from autotune.nn.footprint import Footprint
 from autotune.recipe.job import FINAL_SCORINGS, scorings_before
 from autotune.recipe.model import LIMITS, Data, Recipe
-from autotune.search.layouts import lay_out
+from autotune.search.layouts import Fitter
 from autotune.search.problem import Settings, Value
-from autotune.search.system import System, first_system, system_on, whole_lengths
+from autotune.search.refusal import why_nothing_runs
+from autotune.search.shortlist import cost_of_learning, every_workload, shortlist
+from autotune.search.system import System, first_system, whole_lengths
 from autotune.space.dimensions import Dimensions, own_parameters
 from autotune.space.formula import Formula
 from autotune.space.space import Test
-from autotune.tasks.base import Blueprint, Subject
+from autotune.tasks.base import Blueprint, Outline
 from autotune.tasks.rules import DIALS
 from autotune.tasks.sizes import AnySize, nearest_size
 from autotune.techniques.catalogue import SETTING_NAMES
 from autotune.techniques.stack import Stack
 
 _REPAIRS = (2, 1 / 2, 4, 1 / 4, 16, 1 / 16, 256, 1 / 256)
-_CLEARLY_FASTER = 0.9
+_CLEARLY_FASTER = 0.95
+_LAYOUT_ROUNDS = 3
+_OF_ANY_SYSTEM = {"zero", "micro_batch"}
 _UNMEASURED_LENIENCE = 2.0
 
 
@@ -37,16 +42,17 @@ class Settled(NamedTuple):
     workload: Workload
 
 
-class _Attempt(NamedTuple):
+class Attempt(NamedTuple):
     settings: dict[str, Value]
     workload: Workload | None
     broken: dict[Test, set[str]]
+    model: tuple[Footprint, Stack] | None = None
 
 
 class Planner:
     def __init__(
         self,
-        subject: Subject,
+        subject: Outline,
         data: Data,
         devices: Devices,
         space: Dimensions,
@@ -56,10 +62,15 @@ class Planner:
     ) -> None:
         self.subject, self.data, self.devices, self.space = subject, data, devices, space
         self.formula, self.timed, self.seed = formula, timed, seed
-        self.speed = SpeedModel(devices.kind)
+        self.speed = SpeedModel(devices.hardware)
+        self.fitter = Fitter(space, devices.hardware)
+        self.packing = 1
+        """How many trials share a device."""
         self.setup_seconds = 0.0
         """What it takes to build the full-size model and its engine."""
         self.system = first_system(devices, space)
+        self._rivals: list[tuple[System, float]] = []
+        self._best_systems: dict[tuple[AnySize, int], System] = {}
         if (space.count("seq_len") or 0) > min(subject.train_tokens - 1, subject.longest_seq_len):
             most = min(subject.train_tokens - 1, subject.longest_seq_len)
             raise InputError(f"seq_len is longer than the model or the training data allows. Lower it to {most}.")
@@ -67,7 +78,6 @@ class Planner:
         self.most_tokens = max(1, round(self.epochs * subject.train_tokens))
         self.sizes = list(subject.sizes)
         self.held_out_tokens = scored_tokens(subject, subject.seq_len or 1, FINAL_SCORINGS, scorings_before(subject))
-        self._memory = devices.memory_per_worker
         self._most_weights = ("from_scratch" in subject.traits and space.count("max_params")) or math.inf
         self.refusals: list[str] = []
         """What went wrong with the settings whose model could not be built."""
@@ -105,8 +115,8 @@ class Planner:
     def settle(self, size: AnySize, tokens: float, settings: Settings, system: System) -> Settled | None:
         """The nearest to these settings that the space allows and that can run, or None if nothing near them is."""
 
-        def attempt(changes: Settings) -> _Attempt:
-            return self._attempt(size, self.complete(size.params, max(tokens, 1.0), {**settings, **changes}), system)
+        def attempt(changes: Settings) -> Attempt:
+            return self.attempt(size, self.complete(size.params, max(tokens, 1.0), {**settings, **changes}), system)
 
         mends: dict[str, Value] = {}
         found = attempt(mends)
@@ -132,31 +142,32 @@ class Planner:
             elif name not in asked:
                 yield from ((name, option) for option in space.choices().get(name, ())[1:])
 
-    def _attempt(self, size: AnySize, full: Settings, system: System) -> _Attempt:
+    def attempt(self, size: AnySize, full: Settings, system: System) -> Attempt:
         space, real = self.space, dict(full)
         for name, allowed in space.ranges.items():
             if name in real:
                 real[name] = allowed.nearest(float(real[name]))
         for name in {"lr", "weight_decay"} - space.pins.keys() - space.ranges.keys():
             real[name] = float(f"{real[name]:.3g}")
-        seq_len = real["seq_len"] = self._seq_len(real, system.ranks)
+        seq_len = real["seq_len"] = self._seq_len(real, system.replicas)
         real = space.active(real, size)
         # A constraint may be there to keep the model from being built wrongly. The batch is not known till after.
         if broken := {test: read for test, read in space.broken(real, size).items() if "batch_tokens" not in read}:
-            return _Attempt(real, None, broken)
+            return Attempt(real, None, broken)
         chosen = {name: real[name] for name in SETTING_NAMES if name in real} | dict(system.techniques)
         footprint, stack = self._built(tuple(chosen.items()), tuple(own_parameters(real).items()), size, seq_len)
         if footprint is None or footprint.weights > self._most_weights:
-            return _Attempt(real, None, {})
-        batch = float(real["batch_tokens"])
-        if "batch_tokens" not in space.pins and "batch_tokens" not in space.ranges:
-            batch = max(self.subject.rules.least_batch, batch)
-        layout = lay_out(footprint, batch, system, space, self.devices, self._memory)
-        if layout is None or stack.conflict(layout):
-            return _Attempt(real, None, {})
+            return Attempt(real, None, {})
+        layout = self.fitter.lay_out(footprint, stack, self._batch(real), system)
+        if layout is None:
+            return Attempt(real, None, {}, (footprint, stack))
         workload = Workload(footprint, stack, layout)
         real["batch_tokens"] = workload.batch_tokens
-        return _Attempt(real, workload, space.broken(real, size))
+        return Attempt(real, workload, space.broken(real, size), (footprint, stack))
+
+    def _batch(self, settings: Settings) -> float:
+        is_free = "batch_tokens" not in self.space.pins and "batch_tokens" not in self.space.ranges
+        return max(self.subject.rules.least_batch * is_free, float(settings["batch_tokens"]))
 
     def workload(self, size: AnySize, tokens: float, settings: Settings, system: System) -> Workload | None:
         settled = self.settle(size, tokens, settings, system)
@@ -229,31 +240,16 @@ class Planner:
 
     def final_size(self, allowance: float) -> AnySize:
         options = self.useful_sizes()
-        if size := self.formula_size(options, self.system, allowance, self.held_out_tokens):
+        leaves_gpus = self.system.ranks < len(self.devices.gpus) and not self.devices.undivided
+        size = self.formula_size(options, self.system, allowance, self.held_out_tokens)
+        if size and (not leaves_gpus or "dp" in self.fitter.pins):
             return size
-        raise InputError(self._why_nothing_runs(options[0]))
+        raise InputError(why_nothing_runs(self, options[0]))
 
     def check(self, budget: float) -> None:
         """Refuse what cannot run, before any worker starts. Time is judged leniently, as no speed is known yet."""
+        self.use_predicted_system(budget)
         self.final_size(_UNMEASURED_LENIENCE * budget if self.timed else budget)
-
-    def _why_nothing_runs(self, size: AnySize) -> str:
-        model = f"a model of {format_count(size.params)} parameters"
-        if self.tokens_for(size, {}, self.system, math.inf):
-            return (
-                f"The budget is too small to train and score {model} on this data. "
-                "Raise --budget, or pin smaller settings."
-            )
-        for broken in self._attempt(size, self.complete(size.params, 10.0 * size.params, {}), self.system).broken:
-            return f"No settings near the formula's satisfy {getattr(broken, '__name__', broken)}. Pin some that do."
-        if reason := Stack.of(self._fixed).unavailable(self.devices):
-            return f"{reason}."
-        if "batch_tokens" in self.space.ranges:
-            return "No batch that the space allows divides into whole sequences for every rank, or fits. Widen it."
-        return (
-            f"With these settings, {model} does not fit in the memory of {self.devices.describe()}. "
-            "Pin a smaller params, seq_len or layout.micro_batch."
-        )
 
     def useful_cost(self) -> float:
         """What the largest run that the data can feed costs."""
@@ -263,17 +259,60 @@ class Planner:
         steps = self.most_tokens / workload.batch_tokens
         return steps * self.step_cost(workload) + self.scoring_cost(workload, self.held_out_tokens)
 
-    def start_on_likely_ranks(self, size: AnySize, tokens: float) -> None:
-        """A short run cannot afford to time them all, and a large model's gradients are slow to share among cores."""
+    def workloads_for(self, size: AnySize, tokens: float, settings: Settings) -> Iterator[Workload]:
+        """In every layout that the pins allow, whether or not it fits."""
+        full = self.complete(size.params, tokens, settings)
+        # A pinned batch decides the sequence length, which must leave every rank whole sequences.
+        ranks = first_system(self.devices, self.space).replicas if "batch_tokens" in self.space.pins else 1
+        if model := self.attempt(size, full, replace(self.system, ranks=ranks, split=Split())).model:
+            yield from every_workload(*model, self._batch(full), self.fitter, self.devices)
 
-        def seconds(system: System) -> float:
-            workload = self.workload(size, tokens, {}, system)
-            return self.speed.step_seconds(workload) / workload.batch_tokens if workload else math.inf
+    def systems_for(self, size: AnySize, tokens: float, settings: Settings) -> list[System]:
+        """Those that are predicted to fit, the best first."""
+        batch = self._batch(self.complete(size.params, tokens, settings))
+        workloads = self.workloads_for(size, tokens, settings)
+        return shortlist(workloads, batch, self.system, self.fitter, self.speed.step_seconds, self.timed)
 
-        if not self.devices.gpus and "layout.dp" not in self.space.pins:
-            alone = system_on(1, self.devices, self.system)
-            if seconds(alone) < _CLEARLY_FASTER * seconds(self.system):
-                self.system = alone
+    def cost_of_learning(self, recipe: Recipe, step_seconds: float) -> float:
+        batch = self._batch(self.complete(recipe.model.params, recipe.tokens or 1, {}))
+        return cost_of_learning(Workload.of(recipe, self.subject), step_seconds, batch)
+
+    def use(self, system: System, rivals: Sequence[tuple[System, float]] = ()) -> None:
+        """`rivals` have been timed too. Each comes with how much slower than predicted it ran, beside `system`."""
+        self.system, self._rivals = system, list(rivals)
+        self._best_systems.clear()
+
+    def use_predicted_system(self, allowance: float) -> None:
+        """The size depends on the speed, and the best layout on the size."""
+        if "trainer" not in self.subject.traits:
+            return
+        options, last = self.useful_sizes(), None
+        for _ in range(_LAYOUT_ROUNDS):
+            size = self.formula_size(options, self.system, allowance, self.held_out_tokens) or options[0]
+            if size == last:
+                return
+            tokens = self.tokens_for(size, {}, self.system, allowance, self.held_out_tokens) or 10.0 * size.params
+            self.use(next(iter(self.systems_for(size, tokens, {})), self.system))
+            last = size
+
+    def system_for(self, size: AnySize, settings: Settings, allowance: float) -> System:
+        """The best of those that were timed, for another size or batch than they were timed with."""
+        key = size, round(math.log2(float(settings.get("batch_tokens", 1))))
+        if key not in self._best_systems:
+            plain = self.system.unsplit(self.system.ranks, self.system.threads, self.space.count("layout.zero") or 0)
+            # A split that suits one size may not divide the next.
+            spare = [(plain, 1.0)] * (self.system.split != Split() and self.fitter.pins.keys() <= _OF_ANY_SYSTEM)
+            options = [(self.system, _CLEARLY_FASTER), *self._rivals, *spare]
+
+            def cost(system: System, handicap: float) -> float:
+                tokens = self.tokens_for(size, settings, system, allowance, self.held_out_tokens)
+                if not tokens or not (workload := self.workload(size, tokens, settings, system)):
+                    return math.inf
+                batch = self._batch(self.complete(size.params, tokens, settings))
+                return handicap * cost_of_learning(workload, self.speed.step_seconds(workload), batch)
+
+            self._best_systems[key] = min(options, key=lambda each: cost(*each))[0] if options[1:] else self.system
+        return self._best_systems[key]
 
     def recipe(self, size: AnySize, tokens: float, settings: Settings, system: System) -> Recipe | None:
         """Its budget is the cost of its steps, until the caller gives it another."""
@@ -303,5 +342,9 @@ class Planner:
 
     def on_ranks(self, ranks: int) -> System:
         """The system for a trial that shares the machine with others."""
-        zero = self.space.count("layout.zero") or 0
-        return replace(self.system, ranks=ranks, threads=self.devices.threads_per_worker, zero=zero)
+        return self.system.unsplit(ranks, self.devices.threads_per_worker, self.space.count("layout.zero") or 0)
+
+    @property
+    def slots(self) -> int:
+        """How many trials of one rank can run at once."""
+        return self.devices.workers * self.packing

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import get_args
 
 from autotune.core.errors import InputError, unknown
+from autotune.core.layout import Offload, Recompute
 from autotune.space.domains import Domain, Range, is_range, number, read_domain
 from autotune.techniques.catalogue import CATALOGUE, PARAMETERS, SETTING_NAMES
 from autotune.techniques.stack import Value, read_setting
@@ -18,11 +20,12 @@ NUMBERS = {
     "batch_size": (1, 2**30, True),
     "lr": (1e-12, 1e6, False),
     "weight_decay": (0, 1e3, False),
-    "layout.dp": (1, 2**20, True),
+    **{f"layout.{name}": (1, 2**20, True) for name in ("dp", "tp", "pp", "sp", "ep")},
     "layout.zero": (0, 3, True),
     "layout.micro_batch": (1, 2**20, True),
 }
-_ONE_VALUE = ("max_params", "epochs", "layout.dp", "layout.zero", "layout.micro_batch")
+WORDS = {"layout.recompute": get_args(Recompute), "layout.offload": get_args(Offload)}
+_ONE_VALUE = ("max_params", "epochs", *(name for name in (*NUMBERS, *WORDS) if name.startswith("layout.")))
 _ALSO_KNOWN_AS = {
     "learning_rate": "lr",
     "wd": "weight_decay",
@@ -45,7 +48,7 @@ def flatten(settings: Mapping[str, object], prefix: str = "") -> dict[str, objec
 
 
 def is_built_in(name: str) -> bool:
-    return name in NUMBERS or name in SETTING_NAMES
+    return name in NUMBERS or name in WORDS or name in SETTING_NAMES
 
 
 def read_built_in(name: str, given: object) -> Domain:
@@ -75,13 +78,18 @@ def _unknown(name: str) -> InputError:
         return InputError(f"{name} fills a slot. Set {CATALOGUE[name].slot}={name}.")
     if name in _ALSO_KNOWN_AS:
         return InputError(f"Unknown setting {name!r}. Did you mean {_ALSO_KNOWN_AS[name]!r}?")
-    nearest = str(unknown("setting", name, [*NUMBERS, *SETTING_NAMES]))
+    nearest = str(unknown("setting", name, [*NUMBERS, *WORDS, *SETTING_NAMES]))
     return InputError(nearest + " One of your own goes under `parameters`." * ("Did you mean" not in nearest))
 
 
 def _read_value(name: str, given: object) -> Value:
     if name in SETTING_NAMES:
         return read_setting(name, given)
+    if name in WORDS:
+        word = str(given).strip().lower()
+        if word not in (*WORDS[name], "false", "off", "no"):
+            raise unknown(name, given, WORDS[name])
+        return word if word in WORDS[name] else "none"
     low, high, whole = NUMBERS[name]
     value = number(given)
     if value is None or not low <= value <= high or (whole and abs(value - round(value)) > 1e-3):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.nn.footprint import Footprint
+from autotune.nn.geometry import Geometry
 from autotune.nn.projection import Projection, block_ends
+from autotune.tasks.config_geometry import geometry_if_any
 from autotune.techniques.tuning import Adapters, BitFit, Full, Lora, PromptTuning, Tuning
 
 GROUP_PADDING = 1.15
 """About how much more attention costs on groups of records of like length than on each record alone."""
 _FOUR_BIT_BYTES = 0.52  # with the scales of its blocks
-_LOGITS_AT_ONCE = 1 << 28
-_LOGIT_BYTES = 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,34 @@ class Anatomy:
     head_products: int
     new_head: int
     new_head_vectors: int
+    geometry: Geometry | None
+
+    @classmethod
+    def from_geometry(cls, geometry: Geometry, labels: int = 0) -> Anatomy:
+        """Without the model. With `labels`, a classifier."""
+        layers, width, routed = geometry.layers, geometry.width, geometry.chosen_experts
+        head = (width + labels) * width if labels else geometry.table_weights
+        unused = geometry.table_weights if labels and not geometry.tied else 0
+        return cls(
+            weights=geometry.weights - unused + head * bool(labels),
+            vectors=(2 * layers + 1) * width,
+            width=width,
+            attention_width=geometry.heads * geometry.head_size,
+            layers=layers,
+            projections=tuple(
+                Projection(f"{block}.{number}", block, inputs, outputs, number < len(geometry.attention_matrices))
+                for block in range(layers)
+                for number, (outputs, inputs) in enumerate(geometry.dense_matrices)
+            ),
+            repeats=1.0,
+            active_expert_weights=geometry.expert_weights * routed / max(1, geometry.experts),
+            expert_activations=layers * routed * (2 * width + 3 * geometry.hidden),
+            outputs=labels or geometry.vocab_size,
+            head_products=head,
+            new_head=head * bool(labels),
+            new_head_vectors=0,
+            geometry=geometry,
+        )
 
     @classmethod
     def of(cls, network: Any) -> Anatomy:
@@ -75,9 +103,10 @@ class Anatomy:
             head_products=sum(inputs * outputs for inputs, outputs in shapes),
             new_head=sum(each.numel() for head in fresh for each in head.parameters()),
             new_head_vectors=sum(each.numel() for head in fresh for each in head.parameters() if each.ndim == 1),
+            geometry=geometry_if_any(config.to_dict()) if layers == len(stack) else None,
         )
 
-    def footprint(self, tuning: Tuning, traffic: Traffic, item_bytes: int, recompute: bool) -> Footprint:
+    def footprint(self, tuning: Tuning, traffic: Traffic, item_bytes: int) -> Footprint:
         """`item_bytes` is the size of a frozen weight, and of an activation."""
         full, prompt = isinstance(tuning, Full), tuning.tokens if isinstance(tuning, PromptTuning) else 0
         tokens = traffic.tokens + prompt * traffic.records
@@ -87,11 +116,11 @@ class Anatomy:
         base = own * self.repeats + self.active_expert_weights
         attention = 4 * self.layers * self.attention_width * (traffic.attended + prompt) * tokens
         blocks = 2 * (base + extra * self.repeats) * tokens + attention
-        head = 2 * self.head_products * traffic.predictions
+        head = head_forward = 2 * self.head_products * traffic.predictions
         unreached, blind = self._unreached(tuning)
         attention_backward = 2 * attention * (1 - blind / self.layers)
         backward = 2 * ((1 + full) * base + 2 * extra * self.repeats - unreached) * tokens + attention_backward
-        backward += head * (2 if full or self.new_head else 1)
+        head *= 3 if full or self.new_head else 2
 
         if full:
             trained = self.weights
@@ -107,16 +136,27 @@ class Anatomy:
             seq_len=traffic.seq_len,
             weights=weights,
             trained_weights=trained,
-            forward_flops=blocks + head,
-            training_flops=blocks * (1 + recompute) + head + backward,
+            forward_flops=blocks + head_forward,
+            training_flops=blocks + head + backward,
             layers=self.layers,
             activations=self.layers * self.width * tokens,
-            activation_bytes=self._kept_bytes(item_bytes, recompute) * tokens + self._logit_bytes(traffic),
-            attention_flops=attention * (1 + recompute) + attention_backward,
+            activation_bytes=self._kept_bytes(item_bytes) * tokens,
+            attention_flops=attention + attention_backward,
             logits=self.outputs * traffic.predictions,
             frozen_weight_bytes=quantised_share * _FOUR_BIT_BYTES + (1 - quantised_share) * item_bytes,
             matrices=tuple(added),
+            head_flops=head,
+            block_flops=blocks,
+            geometry=self._geometry(tuning, traffic),
         )
+
+    def _geometry(self, tuning: Tuning, traffic: Traffic) -> Geometry | None:
+        if self.geometry is None:
+            return None
+        # Four-bit weights cannot be cut, and an adapter would see only a rank's part of its input.
+        can_cut = not tuning.quantised and not isinstance(tuning, Adapters)
+        splits = self.geometry.splits & {"tp"} if can_cut else frozenset()
+        return replace(self.geometry, splits=splits).with_chunks(traffic.chunked)
 
     def _added(self, tuning: Tuning) -> list[tuple[int, int]]:
         """The (outputs, inputs) of the matrices that the method puts into the blocks."""
@@ -140,12 +180,8 @@ class Anatomy:
             skipped = []
         return sum(each.inputs * each.outputs for each in skipped), len(skipped) >= len(attention) > 0
 
-    def _kept_bytes(self, item_bytes: int, recompute: bool) -> float:
+    def _kept_bytes(self, item_bytes: int) -> float:
         """For each token: what enters and leaves the projections, attention's copies, and the norms' in fp32."""
         sides = sum(each.inputs + each.outputs for each in self.projections) * self.repeats + self.expert_activations
         layer = item_bytes * (1.25 * sides / self.layers + 4 * self.attention_width) + 16 * self.width
-        return 4 * self.width * self.layers + 2 * layer if recompute else (self.layers + 1) * layer
-
-    def _logit_bytes(self, traffic: Traffic) -> float:
-        logits = self.outputs * max(traffic.predictions, 1)
-        return _LOGIT_BYTES * min(logits, _LOGITS_AT_ONCE / traffic.seq_len) if traffic.chunked else 16 * logits
+        return (self.layers + 1) * layer

@@ -27,6 +27,8 @@ ENDLESS = 10**15
 Batch = tuple[Any, ...]
 """The arguments of one forward pass. The trainer moves its tensors and arrays to the device."""
 
+Place = Callable[["torch.nn.Module"], None]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -73,8 +75,8 @@ class Evaluation:
     examples: int | None = None
 
 
-class Subject(ABC):
-    """A task with its data and its family of models. The driver makes it, and each worker gets a pickled copy.
+class Outline(ABC):
+    """What the planner needs of a task: its family of models, their costs, and how much data there is.
 
     Amounts are in tokens, and a row of a batch is `seq_len` of them. Where examples are not packed into
     sequences, `seq_len` is 1 and a token is one example.
@@ -117,10 +119,14 @@ class Subject(ABC):
             return None
         return f"model.dial is not on this task's dial, which has: {'; '.join(each.describe() for each in self.sizes)}."
 
-    def stop_at(self, tokens: float) -> None:  # noqa: B027
+
+class Subject(Outline):
+    """A task with its data, ready to train. The driver makes it, and each worker gets a pickled copy."""
+
+    def stop_at(self, tokens: float) -> None:
         """No job will train on more, so data that is still being prepared can end there."""
 
-    def load_libraries(self) -> None:  # noqa: B027
+    def load_libraries(self) -> None:
         """Called once on each worker, so that the first job's timing holds no imports."""
 
     @abstractmethod
@@ -129,6 +135,18 @@ class Subject(ABC):
 
         The loss is a mean over rows, so that any split of a batch gives the same gradient. torch is seeded.
         """
+
+    def build_in_parts(self, blueprint: Blueprint, device: torch.device, place: Place) -> torch.nn.Module:
+        """For a model whose footprint has `block_flops`. `place` gets each block in turn, and may cut it down.
+
+        This builds the whole first. A subject whose model may not fit a device hands each over as it is made.
+        """
+        from autotune.nn.parts import blocks
+
+        model = self.build(blueprint, device)
+        for block in blocks(model)[1]:
+            place(block)
+        return model
 
     def roles(self, model: torch.nn.Module) -> Roles:
         """The trained parameters, grouped as optimizers treat them."""

@@ -1,6 +1,6 @@
 """Builds an untrained transformers model, and finds out by trial what its architecture allows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from autotune.core.errors import InputError
+from autotune.nn.parts import blocks
 from autotune.nn.token_loss import TokenLoss
 from autotune.tasks.config_file import config_of, one_line
 from autotune.tasks.copies import NARROWINGS, Family, Settings
@@ -51,6 +52,29 @@ def _maker(masked: bool) -> Any:
 def blank_network(settings: Settings, masked: bool, device: torch.device | str) -> Any:
     with quiet(), torch.device(device):
         return _maker(masked).from_config(config_of(settings), dtype=torch.float32, trust_remote_code=False)
+
+
+def blank_in_parts(
+    settings: Settings, masked: bool, device: torch.device, place: Callable[[torch.nn.Module], None]
+) -> Any:
+    """Never whole: `place` gets each block as soon as it has its values. For architectures that are known to set
+    every one in `_init_weights`."""
+    network = blank_network(settings, masked, "meta")
+    stack = blocks(network)[1]
+    inside = set(stack.modules())
+
+    def fill(modules: list[torch.nn.Module]) -> None:
+        for module in modules:
+            module.to_empty(device=device, recurse=False)
+        for module in modules:
+            network._init_weights(module)
+
+    fill([module for module in network.modules() if module not in inside])
+    network.tie_weights()
+    for block in stack:
+        fill(list(block.modules()))
+        place(block)
+    return network
 
 
 def saved_network(folder: Path, masked: bool) -> Any:

@@ -18,14 +18,24 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
-def read_config(name: str) -> Any:
-    """From a JSON file, a folder with a config.json, or a hub name. Of a multimodal model, the text part."""
+def _local_file(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir() and not (path := path / "config.json").is_file():
         raise InputError(f"--model {name} has no config.json. Give that file, or the folder that holds it.")
     if not path.exists() and path.suffix == ".json":
         raise InputError(f"--model {name}: no such file or folder. Check the path.")
-    config = _checked(_read_json(path), name) if path.exists() else hub.read_config(name)
+    return path if path.exists() else None
+
+
+def read_settings(name: str) -> Settings:
+    """As `read_config`, but unchecked and without transformers."""
+    settings = _read_json(_local_file(name) or hub.fetch_config(name))
+    return settings | text if isinstance(text := settings.get("text_config"), dict) else settings
+
+
+def read_config(name: str) -> Any:
+    """From a JSON file, a folder with a config.json, or a hub name. Of a multimodal model, the text part."""
+    config = _checked(_read_json(path), name) if (path := _local_file(name)) else hub.read_config(name)
     return config if config.is_encoder_decoder else config.get_text_config()
 
 

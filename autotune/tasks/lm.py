@@ -12,7 +12,7 @@ from autotune.core.errors import InputError
 from autotune.data.tokens import TokenStore
 from autotune.nn.architecture import Architecture
 from autotune.nn.footprint import Footprint
-from autotune.tasks.base import Blueprint, Evaluation, Request
+from autotune.tasks.base import Blueprint, Evaluation, Place, Request
 from autotune.tasks.shapes import Shape, shapes
 from autotune.tasks.sizes import AnySize
 from autotune.tasks.text import TextSubject, score_text
@@ -31,6 +31,14 @@ def architecture(blueprint: Blueprint) -> Architecture:
     return blueprint.stack.shape(Architecture(**blueprint.size.model_dump(), seq_len=blueprint.seq_len))
 
 
+def footprint(blueprint: Blueprint) -> Footprint:
+    return architecture(blueprint).footprint
+
+
+def total_weights(size: AnySize) -> int:
+    return architecture(Blueprint(size, 1, Stack.of(formula_settings(TRAITS)))).weights
+
+
 class DecoderSubject(TextSubject):
     traits = TRAITS
 
@@ -39,10 +47,10 @@ class DecoderSubject(TextSubject):
         self.sizes = shapes(store.vocab_size)
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
-        return architecture(blueprint).footprint
+        return footprint(blueprint)
 
     def total_weights(self, size: AnySize) -> int:
-        return architecture(Blueprint(size, 1, Stack.of(formula_settings(TRAITS)))).weights
+        return total_weights(size)
 
     def admits(self, size: AnySize) -> str | None:
         if not isinstance(size, Shape):
@@ -56,6 +64,14 @@ class DecoderSubject(TextSubject):
 
         with device:
             return blueprint.stack.adapt(Decoder(architecture(blueprint)))
+
+    def build_in_parts(self, blueprint: Blueprint, device: torch.device, place: Place) -> torch.nn.Module:
+        from autotune.nn.decoder import Decoder
+
+        if blueprint.stack.adapting:
+            return super().build_in_parts(blueprint, device, place)
+        with device:
+            return Decoder(architecture(blueprint), place)
 
     def save(
         self, model: torch.nn.Module, weights: dict[str, torch.Tensor], blueprint: Blueprint, folder: Path

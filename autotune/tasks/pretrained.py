@@ -26,11 +26,10 @@ from autotune.data.locate import Source
 from autotune.nn.footprint import Footprint
 from autotune.tasks import hub
 from autotune.tasks.anatomy import Anatomy, Traffic
-from autotune.tasks.base import Blueprint, Request, Subject
+from autotune.tasks.base import Blueprint, Place, Request, Subject
 from autotune.tasks.checkpoint import load_network, save_tuned
 from autotune.tasks.sizes import Size
-from autotune.techniques.catalogue import SLOTS
-from autotune.techniques.stack import Stack
+from autotune.tasks.tuning_methods import fitting_methods
 from autotune.techniques.tuning import Full, tuning_of
 
 if TYPE_CHECKING:
@@ -39,9 +38,7 @@ if TYPE_CHECKING:
     from autotune.nn.tuned import Tuned
     from autotune.techniques.base import Roles
 
-_USABLE_MEMORY = 0.75
-_TRAINED_WEIGHT_BYTES = 22  # itself and a low-precision copy, its gradient and a buffer for that, Adam's moments
-_LEAST_EXAMPLES = 8
+_MOST_OF_A_DEVICE = 0.5
 
 
 def open_model(request: Request, task: str, example: str) -> tuple[str, Any, Any]:
@@ -114,37 +111,11 @@ class Pretrained(Subject):
     def wrap(self, network: Any) -> Tuned: ...
 
     def methods(self, seq_len: int, full_pays: bool) -> list[str]:
-        """Those that fit the devices, the formula's first.
-
-        LoRA learns as much as full tuning from small data, for two thirds of the FLOPs and almost no optimizer.
-        """
-        preferred = ["full", "lora"] if full_pays and self.devices.gpus else ["lora", "full"]
-        names = [*preferred, *(entry.name for entry in SLOTS["tuning"] if entry.name not in preferred)]
-        precision = "bf16" if self.devices.has_bf16 else "fp32"
-        stacks = {name: Stack.of({"tuning": name, "precision": precision}) for name in names}
-        fitting = [name for name, stack in stacks.items() if self._fits(stack, seq_len, True, self.devices.workers)]
-        if fitting[:1] in (["lora"], ["full"]):
-            return [name for name in fitting if name != "qlora"]  # with memory to spare it is only slower
-        if why := tuning_of(stacks["qlora"]).unavailable(self.devices):
-            raise InputError(f"{self.model} fits {self.devices.describe()} only in four bits, and {why}")
-        return list(dict.fromkeys(["qlora", *fitting]))
+        return fitting_methods(self.model, self.anatomy, self.traffic(seq_len), self.devices, full_pays)
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
-        return self._footprint(blueprint.stack, blueprint.seq_len, self.recomputes(blueprint))
-
-    def recomputes(self, blueprint: Blueprint) -> bool:
-        """Only when the smallest useful micro-batch would not fit otherwise: it costs a further forward pass."""
-        return not self._fits(blueprint.stack, blueprint.seq_len, recompute=False)
-
-    def _footprint(self, stack: Stack, seq_len: int, recompute: bool) -> Footprint:
-        return self.anatomy.footprint(tuning_of(stack), self.traffic(seq_len), 2 if "bf16" in stack else 4, recompute)
-
-    def _fits(self, stack: Stack, seq_len: int, recompute: bool, shards: int = 1) -> bool:
-        cost = self._footprint(stack, seq_len, recompute)
-        frozen = (cost.weights - cost.trained_weights) * cost.frozen_weight_bytes
-        trained = cost.trained_weights * max(4, _TRAINED_WEIGHT_BYTES / shards)
-        needed = frozen + trained + cost.activation_bytes * max(seq_len, _LEAST_EXAMPLES)
-        return needed <= _USABLE_MEMORY * self.devices.memory_per_worker
+        stack = blueprint.stack
+        return self.anatomy.footprint(tuning_of(stack), self.traffic(blueprint.seq_len), stack.precision.item_bytes)
 
     def load_libraries(self) -> None:
         import transformers
@@ -160,13 +131,10 @@ class Pretrained(Subject):
         import torch
 
         stack, tuning = blueprint.stack, tuning_of(blueprint.stack)
-        halved = "bf16" in stack and not isinstance(tuning, Full)
+        halved = stack.precision.item_bytes == 2 and not isinstance(tuning, Full)
         config = hub.read_config(str(self._files))
-        dtype = torch.bfloat16 if halved else torch.float32
+        dtype = (torch.float16 if "fp16" in stack else torch.bfloat16) if halved else torch.float32
         network = load_network(self.auto_class, self._checkpoint, config, dtype, device, tuning.quantised)
-        if self.recomputes(blueprint) and network.supports_gradient_checkpointing:
-            network.activation_checkpointing_enable({"use_reentrant": False, "early_stop": False})
-            network.disable_input_require_grads()
         network = stack.adapt(network)
         for parameter in network.parameters():
             if parameter.requires_grad:
@@ -178,6 +146,14 @@ class Pretrained(Subject):
             if "dropout" not in stack:
                 _stop_dropout(module)
         return self.wrap(network).train()
+
+    def build_in_parts(self, blueprint: Blueprint, device: torch.device, place: Place) -> torch.nn.Module:
+        """A model that would crowd the device is loaded on the host, and `place` moves each block's share over."""
+        import torch
+
+        crowds = 4 * self.anatomy.weights > _MOST_OF_A_DEVICE * self.devices.memory_per_worker
+        on_host = crowds and not tuning_of(blueprint.stack).quantised
+        return super().build_in_parts(blueprint, torch.device("cpu") if on_host else device, place)
 
     def roles(self, model: torch.nn.Module) -> Roles:
         from torch import nn

@@ -13,11 +13,12 @@ from autotune.core.extras import require
 from autotune.data.tokens import TokenStore
 from autotune.data.vocabulary import load_vocabulary
 from autotune.nn.footprint import Footprint
-from autotune.tasks.base import Blueprint, Request
+from autotune.tasks.base import Blueprint, Place, Request
 from autotune.tasks.config_file import config_of, one_line, read_config
 from autotune.tasks.copies import Dial, Settings
 from autotune.tasks.rules import Rules
 from autotune.tasks.sizes import AnySize, Size
+from autotune.tasks.tally import Tally, tally
 from autotune.tasks.text import TextSubject
 
 if TYPE_CHECKING:
@@ -60,7 +61,6 @@ class PretrainingSubject(TextSubject):
 
     def __init__(self, name: str | None, findings: Findings, store: TokenStore) -> None:
         from autotune.tasks.blank_network import blank_network
-        from autotune.tasks.tally import Tally, tally
 
         super().__init__(store)
         self._findings = findings
@@ -70,7 +70,7 @@ class PretrainingSubject(TextSubject):
         sizes = {}
         for dial in findings.family.dials():
             try:
-                counted = tally(blank_network(self._settings(dial), self.masked, "meta"))
+                counted = tally(blank_network(self._settings(dial), self.masked, "meta"), findings.chunked)
             except Exception as error:  # each architecture checks its own settings, in its own way
                 raise InputError(
                     f"--model {name} cannot be built at width {dial['width']} ({one_line(error)}). Mend the config."
@@ -113,7 +113,7 @@ class PretrainingSubject(TextSubject):
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
         counted, seq_len = self._tallies[_key(_dial(blueprint.size))], blueprint.seq_len
-        return counted.footprint(seq_len, self.predicted_share(seq_len), self._findings.chunked)
+        return counted.footprint(seq_len, self.predicted_share(seq_len))
 
     def total_weights(self, size: AnySize) -> int:
         return self._tallies[_key(_dial(size))].weights
@@ -129,8 +129,21 @@ class PretrainingSubject(TextSubject):
         from autotune.nn.token_loss import TokenLoss
         from autotune.tasks.blank_network import blank_network
 
-        settings = self._settings(_dial(blueprint.size)) | {"trained_seq_len": blueprint.seq_len}
-        return blueprint.stack.adapt(TokenLoss(blank_network(settings, self.masked, device), self._findings.chunked))
+        network = blank_network(self._settings_for(blueprint), self.masked, device)
+        return blueprint.stack.adapt(TokenLoss(network, self._findings.chunked))
+
+    def build_in_parts(self, blueprint: Blueprint, device: torch.device, place: Place) -> torch.nn.Module:
+        from autotune.nn.token_loss import TokenLoss
+        from autotune.tasks.blank_network import blank_in_parts
+
+        geometry = self.footprint(blueprint).geometry
+        if blueprint.stack.adapting or not (geometry and geometry.splits):
+            return super().build_in_parts(blueprint, device, place)
+        network = blank_in_parts(self._settings_for(blueprint), self.masked, device, place)
+        return TokenLoss(network, self._findings.chunked)
+
+    def _settings_for(self, blueprint: Blueprint) -> Settings:
+        return self._settings(_dial(blueprint.size)) | {"trained_seq_len": blueprint.seq_len}
 
     def roles(self, model: torch.nn.Module) -> Roles:
         from autotune.nn.roles import parameter_roles

@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from autotune.nn.footprint import Footprint
-from autotune.nn.roles import matrix_shapes, parameter_roles
+from autotune.nn.geometry import Geometry
+from autotune.tasks.config_geometry import geometry_if_any
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _BYTES_PER_CHANNEL, _BYTES_PER_PRODUCT = 48, 20
 """Kept for the backward pass: for the residual stream's norms and sums, and for each MLP channel."""
-_BYTES_PER_LOGIT = 12
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,27 @@ class Tally:
     vocab_size: int
     has_experts: bool
     matrices: tuple[tuple[int, int], ...]
+    geometry: Geometry | None
 
-    def footprint(self, seq_len: int, predicted: float, chunked: bool) -> Footprint:
+    @classmethod
+    def of(cls, geometry: Geometry) -> "Tally":
+        """Without the model. Biases and learned positions are left out."""
+        layers, body = geometry.layers, geometry.layers * geometry.block_products
+        return cls(
+            weights=geometry.weights,
+            params=body + (2 * layers + 1) * geometry.width,
+            body_products=body,
+            head_products=geometry.table_weights,
+            attention_width=layers * geometry.heads * geometry.head_size,
+            width=geometry.width,
+            layers=layers,
+            vocab_size=geometry.vocab_size,
+            has_experts=bool(geometry.experts),
+            matrices=tuple(geometry.dense_matrices) * layers,
+            geometry=geometry,
+        )
+
+    def footprint(self, seq_len: int, predicted: float) -> Footprint:
         """`predicted` is the share of positions that get logits."""
         attention = 4 * seq_len * self.attention_width
         forward = 2 * (self.body_products + predicted * self.head_products) + attention
@@ -45,14 +62,21 @@ class Tally:
             training_flops=3 * forward,
             layers=self.layers,
             activations=stream,
-            activation_bytes=kept + (0 if chunked else _BYTES_PER_LOGIT * logits),
+            activation_bytes=kept,
             attention_flops=3 * attention,
             logits=logits,
             matrices=self.matrices,
+            head_flops=6 * predicted * self.head_products,
+            block_flops=2 * self.body_products + attention,
+            geometry=self.geometry,
         )
 
 
-def tally(network: Any) -> Tally:
+def tally(network: Any, chunked: bool) -> Tally:
+    from torch import nn
+
+    from autotune.nn.roles import matrix_shapes, parameter_roles
+
     config, head = network.config, network.get_output_embeddings()
     experts, chosen = _first(config, _EXPERTS), _first(config, _CHOSEN_EXPERTS)
     layers = config.num_hidden_layers
@@ -71,6 +95,7 @@ def tally(network: Any) -> Tally:
             body_products += used
         elif parameter.ndim > 1:
             head_products += used
+    geometry = None if hasattr(config, "num_hidden_groups") else geometry_if_any(config.to_dict())
     return Tally(
         weights=sum(each.numel() for each in network.parameters()),
         params=round(params),
@@ -82,6 +107,7 @@ def tally(network: Any) -> Tally:
         vocab_size=len(head.weight),
         has_experts=has_experts,
         matrices=matrix_shapes(parameter_roles(network, head)),
+        geometry=geometry and geometry.with_chunks(chunked),
     )
 
 

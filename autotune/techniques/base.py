@@ -106,9 +106,30 @@ class Technique:
         return 1.0
 
 
+class Precision(Technique):
+    family, slot, chosen_by_speed = "system", "precision", True
+    item_bytes: ClassVar[int] = 4
+    """The size of an activation."""
+    float32_products: ClassVar[str] = "highest"
+
+    @property
+    def outside_blocks(self) -> str:
+        """The precision of attention and of the output layer."""
+        return self.name
+
+    def activate(self) -> None:
+        import torch
+
+        torch.set_float32_matmul_precision(self.float32_products)
+
+
 class Optimizer(Technique, ABC):
     family = "optimization"
     slot = "optimizer"
+
+    def state_bytes(self, footprint: Footprint) -> float:
+        """What it keeps for each trained weight, on average."""
+        return 8.0
 
     @abstractmethod
     def formula_lr(self, params: float, tokens: float, batch_tokens: float) -> float:

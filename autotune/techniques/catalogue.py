@@ -7,12 +7,12 @@ from dataclasses import MISSING, Field, fields
 from typing import Any
 
 from autotune.core.errors import InputError
-from autotune.techniques import augmentation, model, optimization, schedules, system, tuning
+from autotune.techniques import augmentation, model, optimization, precision, schedules, system, tuning
 from autotune.techniques.base import TRAITS, Technique
 
 CATALOGUE: dict[str, type[Technique]] = {
     entry.name: entry
-    for module in (model, tuning, augmentation, optimization, schedules, system)
+    for module in (model, tuning, augmentation, optimization, schedules, precision, system)
     for entry in vars(module).values()
     if inspect.isclass(entry) and issubclass(entry, Technique) and hasattr(entry, "name")
 }

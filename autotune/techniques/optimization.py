@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from autotune.nn.footprint import Footprint, orthogonalise_flops
 from autotune.techniques.base import Optimizer, Technique, parameter
 
 if TYPE_CHECKING:
     import torch
 
     from autotune.core.layout import Layout
+    from autotune.nn.footprint import Footprint
     from autotune.techniques.base import Roles
     from autotune.techniques.stack import Stack
 
@@ -53,12 +53,17 @@ class Muon(Optimizer):
         return float(0.05 * (max(tokens / batch_tokens, 100) / 300) ** -0.25)
 
     def step_flops(self, footprint: Footprint, layout: Layout) -> float:
-        each = [orthogonalise_flops(*shape) for shape in footprint.matrices]
+        total, largest = footprint.orthogonalising
         # ZeRO 1 and 2 cut the parameters anywhere, and both ranks at a cut orthogonalise that matrix.
-        repeated = (layout.dp - 1) * max(each, default=0) if layout.zero in (1, 2) else 0
-        return sum(each) + repeated
+        repeated = (layout.peers - 1) * layout.pp * largest if layout.zero in (1, 2) else 0
+        return (total + repeated) * layout.tp  # so do all the ranks that share one
+
+    def state_bytes(self, footprint: Footprint) -> float:
+        return 8 - 4 * min(1.0, footprint.matrix_weights / max(1, footprint.trained_weights))
 
     def conflict(self, stack: Stack, layout: Layout) -> str | None:
+        if layout.ep > 1 or layout.offload == "nvme":
+            return "it works with neither layout.ep nor offloading to NVMe; set optimizer=adamw"
         if layout.zero and stack.deepspeed(layout)["gradient_clipping"]:
             return (
                 "under ZeRO 1 to 3 DeepSpeed would clip Muon's update instead of the gradient; "
@@ -70,17 +75,18 @@ class Muon(Optimizer):
         import torch
 
         from autotune.nn import muon
+        from autotune.nn.cuts import whole_shape
 
         groups = _groups(roles, lr, weight_decay)
         # Adam moves every weight by about its rate, and the weights start at 1/sqrt(width).
-        width = math.prod(roles["head"][0].shape[1:]) if "head" in roles else 128
+        width = math.prod(whole_shape(roles["head"][0])[1:]) if "head" in roles else 128
         adam_lr = lr * self.adam_ratio * math.sqrt(128 / width)
         for role, group in groups.items():
             if role == "matrix":
                 group.update(use_muon=True, momentum=self.momentum)
             else:
                 group.update(use_muon=False, lr=adam_lr)
-        dtype = torch.bfloat16 if "bf16" in stack else torch.float32
+        dtype = torch.bfloat16 if stack.precision.outside_blocks == "bf16" else torch.float32
         return muon.Muon(list(groups.values()), dtype, betas=(0.8, 0.95), eps=self.eps, fused=True)
 
 

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError, unknown
-from autotune.core.layout import Layout
+from autotune.core.layout import Layout, Split
 from autotune.nn.architecture import Architecture
 from autotune.nn.footprint import Footprint
-from autotune.techniques.base import Optimizer, Technique
+from autotune.techniques.base import Optimizer, Precision, Technique
 from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES, lacking
+from autotune.techniques.precision import Fp32
 
 if TYPE_CHECKING:
     import torch
@@ -98,11 +100,15 @@ class Stack:
     def __contains__(self, name: str) -> bool:
         return any(technique.name == name for technique in self.techniques)
 
-    @property
+    @cached_property
     def optimizer(self) -> Optimizer:
         return cast(Optimizer, next(each for each in self.techniques if each.slot == "optimizer"))
 
-    @property
+    @cached_property
+    def precision(self) -> Precision:
+        return next((each for each in self.techniques if isinstance(each, Precision)), Fp32())
+
+    @cached_property
     def passes(self) -> float:
         return sum(technique.passes for technique in self.techniques)
 
@@ -111,7 +117,9 @@ class Stack:
         return next((f"{name} cannot run on {devices.describe()}: {why}" for name, why in reasons if why), None)
 
     def conflict(self, layout: Layout) -> str | None:
-        reasons = ((each.name, each.conflict(self, layout)) for each in self.techniques)
+        if layout.split != Split() and (own := next((each for each in self.adapting if each.name in OWN), None)):
+            return f"{own.name} changes the model, so that cannot be split; set layout.tp, pp, sp and ep to 1"
+        reasons = ((each.name, each.conflict(self, layout)) for each in self._hooking("conflict"))
         return next((f"{name} cannot be used like this: {why}" for name, why in reasons if why), None)
 
     def shape(self, architecture: Architecture) -> Architecture:
@@ -122,7 +130,18 @@ class Stack:
     @property
     def adapting(self) -> tuple[Technique, ...]:
         """Those that change the model."""
-        return tuple(each for each in self.techniques if type(each).adapt is not Technique.adapt)
+        return self._hooking("adapt")
+
+    @cached_property
+    def _hooked(self) -> dict[str, tuple[Technique, ...]]:
+        return {}
+
+    def _hooking(self, hook: str) -> tuple[Technique, ...]:
+        """Pricing thousands of layouts cannot afford to ask every technique each time."""
+        if hook not in self._hooked:
+            default = getattr(Technique, hook)
+            self._hooked[hook] = tuple(each for each in self.techniques if getattr(type(each), hook) is not default)
+        return self._hooked[hook]
 
     def adapt(self, model: "torch.nn.Module") -> "torch.nn.Module":
         for technique in self.techniques:
@@ -135,14 +154,15 @@ class Stack:
         return batch
 
     def step_flops(self, footprint: Footprint, layout: Layout) -> float:
-        return sum(technique.step_flops(footprint, layout) for technique in self.techniques)
+        return sum(technique.step_flops(footprint, layout) for technique in self._hooking("step_flops"))
 
     def deepspeed(self, layout: Layout) -> dict[str, Any]:
         # DeepSpeed clips at 1.0 unless told not to.
         config: dict[str, Any] = {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
         config["timers"] = {"throughput": {"enabled": False}}  # it waits for the device on every step
         for technique in self.techniques:
-            config |= technique.deepspeed(layout)
+            for name, value in technique.deepspeed(layout).items():
+                config[name] = config.get(name, {}) | value if isinstance(value, dict) else value
         return config
 
     def activate(self) -> None:

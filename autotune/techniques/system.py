@@ -1,51 +1,15 @@
 """Techniques that change speed and memory. They are chosen by measuring speed, not loss."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from autotune.core.devices import Devices
 from autotune.core.layout import Layout
 from autotune.techniques.base import Technique
 
+if TYPE_CHECKING:
+    from autotune.techniques.stack import Stack
+
 # DeepSpeed allocates its buckets whole, and its default is 2 GB each.
-_BUCKET_ELEMENTS = {"cpu": 2_000_000, "cuda": 100_000_000}
-
-
-class Precision(Technique):
-    family, slot, chosen_by_speed = "system", "precision", True
-    float32_products: ClassVar[str] = "highest"
-
-    def activate(self) -> None:
-        import torch
-
-        torch.set_float32_matmul_precision(self.float32_products)
-
-
-class Fp32(Precision):
-    """Everything in 32-bit floats."""
-
-    name, in_formula = "fp32", True
-
-
-class Tf32(Precision):
-    """32-bit storage, with matrix products rounded to 10 bits of mantissa on tensor cores."""
-
-    name, float32_products = "tf32", "high"
-
-    def unavailable(self, devices: Devices) -> str | None:
-        return None if devices.gpus and devices.has_bf16 else "it needs an NVIDIA GPU from Ampere on"
-
-
-class Bf16(Precision):
-    """Matrix products in bfloat16 through autocast. Weights, gradients and the loss stay in fp32."""
-
-    name = "bf16"
-
-    def unavailable(self, devices: Devices) -> str | None:
-        return None if devices.has_bf16 else "it needs a GPU from Ampere on, or a CPU with bfloat16 instructions"
-
-    def deepspeed(self, layout: Layout) -> dict[str, Any]:
-        # With no module listed, gradients are summed in fp32 and every layout gives the same update.
-        return {"torch_autocast": {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": []}}
+_BUCKET_ELEMENTS = {"cpu": 2_000_000, "cuda": 64_000_000}
 
 
 class SystemSetting(Technique):
@@ -70,7 +34,7 @@ class DataParallel(SystemSetting):
     name, settings = "data_parallel", ("layout.dp",)
 
     def deepspeed(self, layout: Layout) -> dict[str, Any]:
-        return {"train_batch_size": layout.sequences}
+        return {"train_batch_size": layout.sequences * layout.sp}  # to DeepSpeed, each piece of a sequence is a row
 
 
 class Zero(SystemSetting):
@@ -81,7 +45,63 @@ class Zero(SystemSetting):
     def deepspeed(self, layout: Layout) -> dict[str, Any]:
         bucket = _BUCKET_ELEMENTS[layout.device]
         sharding = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket} if layout.zero else {}
+        if layout.zero >= 2 and layout.device == "cuda":
+            sharding["overlap_comm"] = True
         return {"zero_optimization": {"stage": layout.zero, **sharding}}
+
+    def conflict(self, stack: "Stack", layout: Layout) -> str | None:
+        if layout.half_weights and stack.precision.outside_blocks != "bf16":
+            return "layout.half_weights needs the precision bf16 or fp8"
+        return None
+
+
+class TensorParallel(SystemSetting):
+    """Divide each block's heads and MLP, and the vocabulary, among ranks that work on the same rows."""
+
+    name, settings = "tensor_parallel", ("layout.tp",)
+
+
+class PipelineParallel(SystemSetting):
+    """Give each rank a run of blocks, and pass micro-batches from one to the next."""
+
+    name, settings = "pipeline_parallel", ("layout.pp",)
+
+    def deepspeed(self, layout: Layout) -> dict[str, Any]:
+        return {"pipeline": {"pipe_partitioned": False, "grad_partitioned": False}} if layout.pp > 1 else {}
+
+
+class SequenceParallel(SystemSetting):
+    """Give each rank a piece of every sequence; for attention they trade pieces for heads (Ulysses)."""
+
+    name, settings = "sequence_parallel", ("layout.sp",)
+
+
+class ExpertParallel(SystemSetting):
+    """Divide each layer's experts among the ranks, and send every token to the ranks that have its own."""
+
+    name, settings = "expert_parallel", ("layout.ep",)
+
+
+class Recomputation(SystemSetting):
+    """Make activations again in the backward pass: all of a block's (full), or all but its products (selective)."""
+
+    name, settings = "recomputation", ("layout.recompute",)
+
+
+class Offloading(SystemSetting):
+    """Keep the optimizer's state in the host's memory or on NVMe. Under ZeRO-3 the weights move to the host too."""
+
+    name, settings = "offloading", ("layout.offload",)
+
+    def deepspeed(self, layout: Layout) -> dict[str, Any]:
+        if layout.offload == "none":
+            return {}
+        pinned = {"pin_memory": layout.device == "cuda"}
+        folder = {"nvme_path": "offload"} if layout.offload == "nvme" else {}
+        moved = {"offload_optimizer": {"device": layout.offload, **pinned, **folder}}
+        if layout.zero == 3:
+            moved["offload_param"] = {"device": "cpu", **pinned}
+        return {"zero_optimization": moved, "zero_force_ds_cpu_optimizer": False}
 
 
 class MemoryMappedTokens(Technique):

@@ -1,15 +1,24 @@
 """Every use of a DeepSpeed name that is not part of its public interface, each with its reason."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
+from unittest.mock import patch
 
 import deepspeed
 import torch
 from deepspeed.comm import comm
+from deepspeed.module_inject.layers import ColumnParallel, RowParallel
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import is_moe_param
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero.muon import muon_optimizer, original_muon
 from deepspeed.utils import groups
 
 from autotune.nn import muon
+from autotune.nn.cuts import Cut, cut_of
 
-_LINEAR = torch.nn.functional.linear
+_LINEAR, _START_BF16_OPTIMIZER = torch.nn.functional.linear, BF16_Optimizer.__init__
 
 
 def avoid_compiler() -> None:
@@ -23,7 +32,15 @@ def avoid_compiler() -> None:
 def forget_engine() -> None:
     """Undo what outlives `engine.destroy()` and would spoil the next engine in this process."""
     torch.nn.functional.linear = _LINEAR  # ZeRO-3 replaces it
+    # ZeRO-3 numbers modules and parameters, and ranks must agree even if they ran different jobs before.
+    parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__ = ([0],)
+    init = deepspeed.zero.Init
+    init.param_id = init.num_persisted_parameters = init.num_persisted_elements = 0
+    parameter_offload.FWD_MODULE_STACK.clear()  # after an error it would keep the model's memory
     groups.mpu = groups.mesh_device = None
+    for name, table in vars(groups).items():
+        if name.startswith("_EXPERT_") and isinstance(table, dict):
+            table.clear()
 
 
 def forget_process_group() -> None:
@@ -34,7 +51,83 @@ def forget_process_group() -> None:
 
 def skip_lone_reduction(engine: Any) -> None:
     """With one rank there is nothing to average, but the engine would still copy every gradient twice."""
-    engine.enable_backward_allreduce = False
+    engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
+
+
+def accumulate_all_groups_alike(engine: Any) -> None:
+    """With Muon and bfloat16 weights, ZeRO-2 keeps only Adam's groups in fp32 buffers. It then drops the gradient of
+    any of their parameters that comes just before a Muon matrix in a bucket, such as a norm's gain.
+    """
+    engine.optimizer._use_compact_grad_partition_buffer = lambda group: False
+
+
+def sum_forward(own: torch.Tensor, group: Any) -> torch.Tensor:
+    """Tensor parallelism's all-reduce, in place. AutoTP's two functions are used without its layers."""
+    if not own.requires_grad:
+        torch.distributed.all_reduce(own, group=group)  # its way for inference needs a compiled kernel
+        return own
+    total: torch.Tensor = RowParallel.apply(group, own, False)
+    return total
+
+
+def sum_backward(shared: torch.Tensor, group: Any) -> torch.Tensor:
+    """Unchanged going forward; its gradient is summed over the group."""
+    same: torch.Tensor = ColumnParallel.apply(group, shared)
+    if same.requires_grad:
+        same.register_hook(torch.Tensor.contiguous)  # or the sum is made in a copy
+    return same
+
+
+def sharder(config: dict[str, Any], mpu: Any) -> Callable[[torch.nn.Module], None]:
+    """Divides a finished module's parameters as ZeRO-3 does. `zero.Init` would do so before they had their values."""
+    peers = mpu and mpu.get_data_parallel_group()
+    init = deepspeed.zero.Init(data_parallel_group=peers, config_dict_or_path=config, mpu=mpu)
+    return lambda module: init._convert_to_zero_parameters(module.parameters())
+
+
+def _expert_group_name(ranks: int) -> str:
+    return f"ep_size_{ranks}"
+
+
+def expert_group(ranks: int) -> Any:
+    """The engine makes this group only for its own layers, and after the model is built."""
+    groups._create_expert_and_data_parallel(ranks)
+    return groups._get_expert_parallel_group(_expert_group_name(ranks))
+
+
+class _ExpertsAreHere(MoE):  # type: ignore[misc]
+    """The engine treats experts' gradients apart only in a model that has a module of this class."""
+
+    def __init__(self, count: int) -> None:
+        torch.nn.Module.__init__(self)
+        self.num_experts = count
+
+    def set_deepspeed_parallelism(self, *_: object) -> None:
+        """The groups are already made."""
+
+
+def mark_as_experts(experts: Any, ranks: int) -> None:
+    experts.marker = _ExpertsAreHere(experts.num_experts * ranks)
+    for parameter in experts.parameters():
+        parameter.allreduce, parameter.group_name = False, _expert_group_name(ranks)
+
+
+def _set_experts_apart(optimizer: torch.optim.Optimizer) -> None:
+    """ZeRO divides a whole group of parameters among one set of ranks."""
+    for group in list(optimizer.param_groups):
+        if experts := [each for each in group["params"] if is_moe_param(each)]:
+            group["params"] = [each for each in group["params"] if not is_moe_param(each)]
+            optimizer.param_groups.append(group | {"params": experts, "moe": True, "name": experts[0].group_name})
+
+
+def _start_in_any_layout(self: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
+    """`BF16_Optimizer` refuses Muon beside other kinds of parallelism, since its own update cannot join cut matrices.
+
+    A subclass would not do: the pipeline engine tests for the exact type.
+    """
+    with patch.object(muon_optimizer, "MuonWithAuxAdam", ()):
+        _START_BF16_OPTIMIZER(self, optimizer, *arguments, **options)
+    self._uses_muon = isinstance(optimizer, muon_optimizer.MuonWithAuxAdam)
 
 
 def shardable(optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> torch.optim.Optimizer:
@@ -42,23 +135,25 @@ def shardable(optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> torch
 
     ZeRO shows whole matrices only to its own Muon class, through `muon_update`. That function is
     replaced by ours, so the maths, precision and FLOPs are the same at every stage and nothing compiles.
+    All it is told of a parameter is `muon_num_heads`, so that carries how the parameter is cut.
     """
+    _set_experts_apart(optimizer)
     if not isinstance(optimizer, muon.Muon):
         return optimizer
-    from deepspeed.runtime.zero.muon import original_muon
-    from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
-
     dtype = optimizer.dtype
 
-    def update(gradient: torch.Tensor, momentum: torch.Tensor, beta: float, **_: object) -> torch.Tensor:
-        direction = muon.nesterov(gradient, momentum, beta).flatten(1)
-        return muon.orthogonalise(direction[None], dtype).reshape(gradient.shape).to(gradient.dtype)
+    def update(
+        gradient: torch.Tensor, momentum: torch.Tensor, beta: float, num_heads: Cut | None = None, **_: object
+    ) -> torch.Tensor:
+        direction = muon.nesterov(gradient, momentum, beta)
+        return muon.updates([direction], [num_heads], dtype)[0].to(gradient.dtype).contiguous()
 
     original_muon.muon_update = update
+    BF16_Optimizer.__init__ = _start_in_any_layout
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            parameter.use_muon = group["use_muon"]
+            parameter.use_muon, parameter.muon_num_heads = group["use_muon"], cut_of(parameter)
     if config["zero_optimization"]["stage"] == 3:
         config["zero_optimization"]["reduce_scatter"] = False
-    sharded: torch.optim.Optimizer = MuonWithAuxAdam(optimizer.param_groups, adam_optimizer=torch.optim.AdamW)
-    return sharded
+    sharded = muon_optimizer.MuonWithAuxAdam(optimizer.param_groups, adam_optimizer=torch.optim.AdamW)
+    return cast(torch.optim.Optimizer, sharded)

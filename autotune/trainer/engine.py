@@ -1,24 +1,65 @@
 """A recipe as a DeepSpeed engine."""
 
 import ctypes
+import itertools
+import os
 import platform
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import safe_set_full_fp32_param
-from safetensors.torch import load_file
 
+from autotune.data.cache import cache_folder
+from autotune.nn.muon import Muon
 from autotune.recipe.model import Recipe
-from autotune.tasks.base import Subject
+from autotune.tasks.base import Batch, Subject
 from autotune.trainer import deepspeed_private
-
-Engine = Any
+from autotune.trainer.mesh import Mesh
+from autotune.trainer.pipeline import Stage
+from autotune.trainer.placement import Placement
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One rank's part of a run. Whatever the layout, it takes steps and scores batches in the same way."""
+
+    deepspeed: Any
+    model: torch.nn.Module
+    mesh: Mesh
+    stage: Stage | None
+    changing_names: list[str]
+    """The parameters and buffers that training changes."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.deepspeed.device)
+
+    def step(self, batches: Iterator[Batch]) -> float:
+        """One optimizer step. Gives this rank's mean loss."""
+        engine, count = self.deepspeed, self.mesh.layout.grad_accum
+        if self.stage:
+            self.stage.batches, self.stage.options = batches, {}
+            return float(engine.train_batch(itertools.repeat((torch.zeros(1), torch.zeros(1)))))
+        total = torch.zeros((), device=engine.device)
+        for _ in range(count):
+            loss = engine(*next(batches))
+            engine.backward(loss)
+            engine.step()
+            total += loss.detach()
+        return total.item() / count
+
+    def forward(self, *batch: Any, **options: Any) -> Any:
+        """For scoring. In a pipeline only the last stage gets the answer."""
+        if not self.stage:
+            return self.deepspeed(*batch, **options)
+        self.stage.batches, self.stage.options = iter([batch]), options
+        return deepspeed.DeepSpeedEngine.forward(self.deepspeed, torch.zeros(1))
 
 
 def _keep_freed_memory() -> None:
@@ -29,64 +70,62 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def build(recipe: Recipe, subject: Subject, device: torch.device) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+def set_up_process(recipe: Recipe) -> None:
     torch.set_num_threads(recipe.layout.threads)
     # Decayed weights and tiny gradients reach the denormal range, where CPUs are many times slower.
     torch.set_flush_denormal(True)
     _keep_freed_memory()
     recipe.stack.activate()
     torch.manual_seed(recipe.seed)
-    model = subject.build(recipe.blueprint, device).train()
-    return model, recipe.stack.optimizer.build(subject.roles(model), recipe.lr, recipe.weight_decay, recipe.stack)
+
+
+def optimizer_for(recipe: Recipe, subject: Subject, model: torch.nn.Module) -> torch.optim.Optimizer:
+    return recipe.stack.optimizer.build(subject.roles(model), recipe.lr, recipe.weight_decay, recipe.stack)
 
 
 @contextmanager
 def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Iterator[Engine]:
     """Needs a process group. Afterwards the process is fit to run another recipe."""
-    model, optimizer = build(recipe, subject, device)
-    config = recipe.deepspeed_config()
-    if recipe.layout.zero:
-        optimizer = deepspeed_private.shardable(optimizer, config)
-    engine = None
-    try:
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        if recipe.layout.dp == 1 and not recipe.layout.zero:
+    layout, config = recipe.layout, recipe.deepspeed_config()
+    with ExitStack() as closing:
+        closing.callback(torch.set_flush_denormal, False)
+        closing.callback(deepspeed_private.forget_engine)
+        if layout.offload == "nvme":
+            folder = TemporaryDirectory(
+                prefix="offload-", dir=os.environ.get("AUTOTUNE_NVME") or cache_folder("offload")
+            )
+            config["zero_optimization"]["offload_optimizer"]["nvme_path"] = closing.enter_context(folder)
+        set_up_process(recipe)
+        mesh = Mesh(layout)
+        placement = Placement(recipe, subject, mesh, device, config)
+        model, stage = placement.model, placement.stage
+        changing, optimizer = _changing_names(model), optimizer_for(recipe, subject, model)
+        if stage:
+            _drop_what_is_elsewhere(optimizer, stage)
+        if is_muon := isinstance(optimizer, Muon):
+            optimizer.peers = mesh.peer_group
+        if layout.zero:
+            optimizer = deepspeed_private.shardable(optimizer, config)
+        parts = {"model": stage.as_pipeline()} if stage else {"model": model, "mpu": mesh.grid}
+        engine, *_ = deepspeed.initialize(**parts, optimizer=optimizer, config=config)
+        closing.callback(engine.destroy)
+        if is_muon and layout.zero:
+            deepspeed_private.accumulate_all_groups_alike(engine)
+        if layout.peers == 1 and not layout.zero:
             deepspeed_private.skip_lone_reduction(engine)
-        yield engine
-    finally:
-        if engine is not None:
-            engine.destroy()
-        deepspeed_private.forget_engine()
-        torch.set_flush_denormal(False)
+        yield Engine(engine, model, mesh, stage, changing)
 
 
-def changing_names(model: torch.nn.Module) -> list[str]:
-    """The parameters and buffers that training changes."""
+def _drop_what_is_elsewhere(optimizer: torch.optim.Optimizer, stage: Stage) -> None:
+    """It was built for the whole model, so that every stage has the rates that one rank would."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.requires_grad_(bool(parameter.numel()))
+        # ZeRO has all stages sum each group's norm together, so none may lose a group.
+        group["params"] = [parameter for parameter in group["params"] if parameter.numel()] or [stage.spare_weight()]
+
+
+def _changing_names(model: torch.nn.Module) -> list[str]:
     persistent = model.state_dict().keys()
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     return trained + [name for name, _ in model.named_buffers() if name in persistent]
-
-
-def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
-
-
-def whole_weights(engine: Engine, names: Sequence[str]) -> dict[str, torch.Tensor]:
-    """On rank 0, copies on the CPU. All ranks must call it, since ZeRO-3 has to gather them."""
-    tensors, weights = _tensors(engine.module), {}
-    for name in names:
-        with deepspeed.zero.GatheredParameters([tensors[name]]):
-            if engine.global_rank == 0:
-                weights[name] = tensors[name].detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return weights
-
-
-@torch.no_grad()
-def restore(engine: Engine, file: Path) -> None:
-    """Put back what `whole_weights` gave, before the first step."""
-    tensors = _tensors(engine.module)
-    for name, saved in load_file(file).items():
-        with deepspeed.zero.GatheredParameters([tensors[name]], modifier_rank=0):
-            tensors[name].copy_(saved)
-        if engine.zero_optimization_stage() and tensors[name].requires_grad:
-            safe_set_full_fp32_param(tensors[name], saved.to(engine.device))  # ZeRO steps a copy of its own

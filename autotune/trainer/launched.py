@@ -29,8 +29,8 @@ def train_launched(recipe_path: Path, out: Path, task: str | None = None) -> Eva
     """Runs the recipe as it stands. Rank 0 gets the test score."""
     recipe = Recipe.load(recipe_path)
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    if ranks != recipe.layout.dp:
-        raise InputError(f"The recipe has {recipe.layout.dp} rank(s), but {ranks} started. Launch as many as it has.")
+    if ranks != recipe.layout.ranks:
+        raise InputError(f"The recipe has {recipe.layout.ranks} rank(s), but {ranks} started. Launch that many.")
     if out.exists():
         raise InputError(f"{out} already exists, and a run never overwrites anything. Name a new folder.")
     subject = _subject(recipe, task)

@@ -23,21 +23,16 @@ def train_steps(
     engine: Engine, batches: Iterator[tuple[Any, ...]], lr_factor: Callable[[float], float], pace: Pace
 ) -> Iterator[Step]:
     """Yields after each optimizer step, until the allowance is spent. All ranks see the same steps."""
-    peaks = [group["lr"] for group in engine.optimizer.param_groups]
-    micro_batches = engine.gradient_accumulation_steps()
+    groups = engine.deepspeed.optimizer.param_groups
+    peaks = [group["lr"] for group in groups]
     number, spent = 0, pace.start()
     while spent < 1:
         factor = lr_factor(spent)
-        for group, peak in zip(engine.optimizer.param_groups, peaks, strict=True):
+        for group, peak in zip(groups, peaks, strict=True):
             group["lr"] = peak * factor
-        total = torch.zeros((), device=engine.device)
-        for _ in range(micro_batches):
-            loss = engine(*next(batches))
-            engine.backward(loss)
-            engine.step()
-            total += loss.detach()
+        loss = engine.step(batches)
         number += 1
-        mean, spent = _agree(total.item() / micro_batches, pace.advance(), engine.device)
+        mean, spent = _agree(loss, pace.advance(), engine.device)
         yield Step(number, mean, spent, factor)
 
 

@@ -19,12 +19,13 @@ from autotune.recipe.job import Job, Outcome
 from autotune.recipe.model import Recipe
 from autotune.tasks.base import Batch, Subject
 from autotune.tasks.saved import new_model_folder
-from autotune.trainer.engine import Engine, changing_names, open_engine, restore, whole_weights
+from autotune.trainer.engine import Engine, open_engine
 from autotune.trainer.group import local_device
 from autotune.trainer.loop import train_steps
 from autotune.trainer.pace import Pace
 from autotune.trainer.scoring import score, share_buffers
 from autotune.trainer.watch import Watch
+from autotune.trainer.weights import restore, whole_weights
 
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
 _STEPS_TO_LEARN_SOMETHING = 8
@@ -36,16 +37,20 @@ def run_job(job: Job, subject: Subject, started: float | None = None) -> Outcome
     """Every rank of a process group calls this. `started` is when the job's time began to count."""
     started = time.monotonic() if started is None else started
     recipe, rank = job.recipe, distributed.get_rank()
-    with open_engine(recipe, subject, local_device(recipe.layout.device)) as engine:
+    device = local_device(recipe.layout.device)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with open_engine(recipe, subject, device) as engine:
         setup_seconds = time.monotonic() - started
-        with subject.untouched(engine.module):
+        with subject.untouched(engine.model):
             before = {name: score(engine, subject, recipe, each) for name, each in job.scorings_before.items()}
         scoring_seconds = time.monotonic() - started - setup_seconds
         if job.start:
             restore(engine, job.start.weights)
-        if rank:
-            torch.manual_seed(recipe.seed + 7919 * rank)  # equal weights, but other dropout and augmentation
-        batches = device_batches(recipe, subject, engine.device, rank, job.start.tokens if job.start else 0)
+        # Equal weights, but other dropout and augmentation; except among ranks that share their matrices.
+        if apart := rank // recipe.layout.tp:
+            torch.manual_seed(recipe.seed + 7919 * apart)
+        batches = device_batches(recipe, subject, device, engine.mesh.replica, job.start.tokens if job.start else 0)
         watch = Watch(None if rank else job.curve_to)
         for step in train_steps(engine, batches, recipe.stack.lr_factor, _pace(job, subject, started, scoring_seconds)):
             watch.see(step)
@@ -61,6 +66,7 @@ def run_job(job: Job, subject: Subject, started: float | None = None) -> Outcome
             first_losses=tuple(watch.first_losses),
             scores=before,
             scoring_seconds=scoring_seconds,
+            peak_bytes=torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None,
         )
         if outcome.status == "finished":
             outcome = _finish(job, subject, engine, outcome)
@@ -77,10 +83,10 @@ def warm_up(kind: str) -> None:
 
 
 def device_batches(
-    recipe: Recipe, subject: Subject, device: torch.device, rank: int, seen_tokens: int = 0
+    recipe: Recipe, subject: Subject, device: torch.device, replica: int, seen_tokens: int = 0
 ) -> Iterator[Batch]:
     layout, skip = recipe.layout, seen_tokens // recipe.seq_len
-    for batch in subject.batches(recipe.seq_len, layout.micro_batch, recipe.seed, rank, layout.dp, skip):
+    for batch in subject.batches(recipe.seq_len, layout.micro_batch, recipe.seed, replica, layout.dp, skip):
         yield recipe.stack.augment(to_device(batch, device))
 
 
@@ -100,7 +106,7 @@ def _pace(job: Job, subject: Subject, started: float, scored_for: float) -> Pace
 def _finish(job: Job, subject: Subject, engine: Engine, trained: Outcome) -> Outcome:
     # Saving comes first: if time runs out, a model without a score is worth more than the reverse.
     began, recipe = time.monotonic(), job.recipe
-    share_buffers(engine.module)
+    share_buffers(engine.model)
     _save(job, subject, engine)
     saved = time.monotonic()
     scores = {name: score(engine, subject, recipe, scoring) for name, scoring in job.scorings.items()}
@@ -121,14 +127,14 @@ def _finish(job: Job, subject: Subject, engine: Engine, trained: Outcome) -> Out
 def _save(job: Job, subject: Subject, engine: Engine) -> None:
     recipe, leads = job.recipe, distributed.get_rank() == 0
     if job.keep_at:
-        weights = whole_weights(engine, changing_names(engine.module))
+        weights = whole_weights(engine, engine.changing_names)
         if leads:
             save_file(weights, job.keep_at)
     if job.save_to:
-        weights = whole_weights(engine, subject.saved_names(engine.module))
+        weights = whole_weights(engine, subject.saved_names(engine.model))
         if leads:
             with new_model_folder(job.save_to, recipe.task, recipe.model.name) as folder:
-                subject.save(engine.module, weights, recipe.blueprint, folder)
+                subject.save(engine.model, weights, recipe.blueprint, folder)
 
 
 def _learnt_nothing(job: Job, subject: Subject, trained: Outcome, name: str, value: float) -> bool:

@@ -13,21 +13,22 @@ from autotune.trainer.engine import Engine
 
 @torch.no_grad()
 def score(engine: Engine, subject: Subject, recipe: Recipe, scoring: Scoring) -> float:
-    rank, ranks = distributed.get_rank(), recipe.layout.dp
-    engine.eval()
+    layout, mesh = recipe.layout, engine.mesh
+    engine.deepspeed.eval()
     judged, count, batch = [], 0, None
-    for batch in subject.held_out(scoring, recipe.seq_len, recipe.layout.micro_batch):
-        if count % ranks == rank:
-            judged.append(subject.judge(engine, to_device(batch, engine.device)))
+    for batch in subject.held_out(scoring, recipe.seq_len, layout.micro_batch):
+        if count % layout.dp == mesh.replica:
+            judged.append(subject.judge(engine.forward, to_device(batch, engine.device)))
         count += 1
-    if recipe.layout.zero == 3 and 0 < count % ranks <= rank:
-        # ZeRO-3 gathers weights in every forward pass, so all ranks must make as many.
-        subject.judge(engine, to_device(batch, engine.device))
-    engine.train()
-    shares: list[Any] = [judged] * ranks
-    if ranks > 1:
-        distributed.all_gather_object(shares, judged)
-    return subject.score([shares[index % ranks][index // ranks] for index in range(count)], scoring)
+    if (layout.zero == 3 or layout.ep > 1) and 0 < count % layout.dp <= mesh.replica:
+        # Such replicas need each other in every forward pass, so all must make as many.
+        subject.judge(engine.forward, to_device(batch, engine.device))
+    engine.deepspeed.train()
+    everyones: list[Any] = [judged] * layout.ranks
+    if layout.ranks > 1:
+        distributed.all_gather_object(everyones, judged)
+    shares = [everyones[mesh.rank_of(layout.pp - 1, replica)] for replica in range(layout.dp)]
+    return subject.score([shares[index % layout.dp][index // layout.dp] for index in range(count)], scoring)
 
 
 def share_buffers(model: torch.nn.Module) -> None:

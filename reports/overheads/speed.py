@@ -20,7 +20,7 @@ from autotune.recipe.model import Data, Recipe
 from autotune.tasks.lm import TRAITS, DecoderSubject
 from autotune.tasks.shapes import Shape
 from autotune.techniques.stack import formula_settings
-from autotune.trainer.engine import build
+from autotune.trainer.engine import optimizer_for, set_up_process
 from autotune.trainer.group import process_group
 from autotune.trainer.run import device_batches, run_job
 from reports.live.runs import machine
@@ -33,7 +33,9 @@ PAIRS = 31
 def plain_step_seconds(recipe: Recipe, subject: DecoderSubject) -> float:
     """The same model, optimizer and batches, with no DeepSpeed, schedule or bookkeeping."""
     device = torch.device("cpu")
-    model, optimizer = build(recipe, subject, device)
+    set_up_process(recipe)
+    model = subject.build(recipe.blueprint, device)
+    optimizer = optimizer_for(recipe, subject, model)
     batches, ends = device_batches(recipe, subject, device, 0), []
     for _ in range(recipe.steps):
         model(*next(batches)).backward()

@@ -19,7 +19,7 @@ CASES = {
     "--budget 1000flops": "too small to start",
     "--budget 2e9flops --data text.txt --set params=100M": "too small to train",
     "--data text.txt": "--budget 5m",
-    "--budget 5m --gpus 999": "`autotune plan`",
+    "--budget 5m --gpus 999": "`autotune plan --hardware",
     "--budget 5m --cpus 9999": "this machine has",
     "--budget 5m --gpus many": "--gpus",
     "--budget 5m --set weight_decy=0": "Did you mean 'weight_decay'",

@@ -22,6 +22,9 @@ def test_each_worker_gets_its_own_gpu_and_nothing_is_left_behind(tmp_path, store
         with open_pool(devices, tmp_path, as_subject(store)) as pool:
             told = pool.wait_until_warm()
             assert "GPU" not in ray.available_resources()
+            lodgers = ray.get(pool.pack(2))
+            assert pool.on_separate_devices([0, 1, 3]) == [1, 0]
+            pool.pack(1)
             outcome = pool.run(Job(make_recipe(layout={"device": "cuda"})))
             started = set(psutil.Process().children(recursive=True)) - earlier
         with ray_session(devices, tmp_path):
@@ -29,6 +32,7 @@ def test_each_worker_gets_its_own_gpu_and_nothing_is_left_behind(tmp_path, store
         assert ray.is_initialized(), "a session that was already there is left running"
     assert sorted(each["LOCAL_RANK"] for each in told) == ["0", "1"]
     assert {each["CUDA_VISIBLE_DEVICES"] for each in told} == {"5,7"}
+    assert lodgers == told, "a second worker on a GPU is told the same as the first"
     assert outcome.status == "crashed"
     assert "cannot use this machine's GPUs" in outcome.error
     assert len(started) >= 4

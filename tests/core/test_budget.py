@@ -31,7 +31,7 @@ def test_budgets_as_people_write_them(text, amount, unit):
 @pytest.mark.parametrize(
     ("text", "mend"),
     [("24", "24h"), (24, "24h"), ("0s", "positive"), ("-5m", "Cannot read"), ("1h30", "Cannot read"),
-     ("", "Cannot read"), ("1e999s", "finite"), ("200usd", "price"), ("1,5h", "Cannot read")],
+     ("", "Cannot read"), ("1e999s", "finite"), ("1,5h", "Cannot read")],
 )  # fmt: skip
 def test_unclear_budgets_are_refused(text, mend):
     with pytest.raises(InputError, match=mend):
@@ -41,6 +41,12 @@ def test_unclear_budgets_are_refused(text, mend):
 @given(st.floats(1e-3, 1e30), st.sampled_from(["seconds", "flops", "gpu_hours"]))
 def test_a_written_budget_reads_back_exactly(amount, unit):
     assert parse_budget(str(Budget(amount, unit))) == Budget(amount, unit)
+
+
+def test_money_becomes_time_only_where_there_is_a_price():
+    assert parse_budget("$200").on(8, usd_per_hour=20) == Budget(36000, "seconds")
+    with pytest.raises(InputError, match="price"):
+        parse_budget("200usd").on(8)
 
 
 def test_a_search_budget_is_a_share_or_in_the_same_unit():

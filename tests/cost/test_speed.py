@@ -1,5 +1,6 @@
 import pytest
 
+from autotune.core.devices import Devices
 from autotune.cost.flops import Workload
 from autotune.cost.speed import SpeedModel
 from autotune.tasks.shapes import Shape
@@ -13,7 +14,7 @@ def workload(width, rows):
 
 
 def test_one_measurement_moves_every_prediction():
-    speed, small, large = SpeedModel("cpu"), workload(32, 8), workload(128, 64)
+    speed, small, large = SpeedModel(Devices(2).hardware), workload(32, 8), workload(128, 64)
     before = speed.step_seconds(large)
     speed.observe(small, 5 * speed.step_seconds(small))
     assert speed.step_seconds(large) == pytest.approx(5 * before, rel=0.2)
@@ -23,7 +24,7 @@ def test_several_tell_overhead_from_work():
     def true_seconds(each):
         return 0.05 + each.step_flops / 200e9
 
-    speed = SpeedModel("cpu")
+    speed = SpeedModel(Devices(2).hardware)
     for each in (workload(width, rows) for width in (32, 64, 256) for rows in (4, 32, 256)):
         speed.observe(each, true_seconds(each))
     for unseen in (workload(48, 8), workload(320, 256)):
@@ -31,7 +32,7 @@ def test_several_tell_overhead_from_work():
 
 
 def test_small_trials_do_not_outvote_the_timing_of_the_final_run():
-    speed, small, final = SpeedModel("cpu"), workload(32, 8), workload(48, 16)
+    speed, small, final = SpeedModel(Devices(2).hardware), workload(32, 8), workload(48, 16)
     measured = speed.step_seconds(final)
     slowed = 2 * speed.step_seconds(small)
     for _ in range(20):

@@ -6,45 +6,74 @@ import pytest
 
 from autotune.core.devices import Devices
 from autotune.core.errors import RunError
+from autotune.cost.flops import Workload
+from autotune.cost.memory import peak_memory
+from autotune.cost.speed import SpeedModel
 from autotune.recipe.job import Outcome
 from autotune.search.measure import Gauge
+from tests.search.test_planner import corpus_of, h100s
 from tests.support import make_ledger, make_planner
 
 
-def choose(store, tmp_path, machine, pins=(), allowance=1e13):
-    planner, ledger = make_planner(store, pins, Devices(2, cpu_has_bf16=True)), make_ledger(tmp_path, 1e14)
-    recipe_on = partial(planner.recipe, planner.sizes[3], 1e6, {})
+def choose(planner, tmp_path, machine, allowance=1e13, tokens=1e6):
+    ledger, size = make_ledger(tmp_path, 1e30, "seconds" if planner.timed else "flops"), planner.useful_sizes()[0]
+    recipe_on = partial(planner.recipe, size, tokens, {})
+    planner.use(planner.systems_for(size, tokens, {})[0])
     Gauge(planner, ledger, lambda job: machine(job.recipe)).choose_system(recipe_on, allowance)
     return recipe_on(planner.system), ledger
 
 
-def test_the_fastest_precision_kernel_and_stage_win(store, tmp_path):
+def on_cpus(store, **pins):
+    return make_planner(store, {"params": "50k", **pins}, Devices(2, cpu_has_bf16=True))
+
+
+def workload(recipe):
+    return Workload(recipe.architecture.footprint, recipe.stack, recipe.layout)
+
+
+def test_the_fastest_precision_and_kernel_win(store, tmp_path):
     def machine(recipe):
         slowness = (9 if "bf16" in recipe.stack else 1) * (2 if "fused_attention" in recipe.stack else 1)
-        seconds = slowness * (0.8 if recipe.layout.zero == 2 else 1) / recipe.layout.dp
-        return Outcome("finished", step_seconds=seconds * recipe.batch_tokens)
+        return Outcome("finished", step_seconds=slowness * recipe.batch_tokens)
 
-    recipe, _ = choose(store, tmp_path, machine)
+    recipe, _ = choose(on_cpus(store), tmp_path, machine)
     assert (recipe.techniques["precision"], recipe.techniques["fused_attention"]) == ("fp32", False)
-    assert (recipe.layout.dp, recipe.layout.zero) == (2, 2)
 
 
-def test_running_out_of_memory_shrinks_the_micro_batch_and_then_shards(store, tmp_path):
+def test_a_few_timings_find_the_best_layout_of_a_machine_whose_links_are_not_as_described(tmp_path):
+    planner, timed = make_planner(corpus_of(1e12), {"params": "7B", "batch_tokens": 2**18}, h100s(8), timed=True), []
+    real = SpeedModel(planner.devices.hardware.replace(link={"gb_per_s": 10}))
+
     def machine(recipe):
-        fits = recipe.layout.micro_batch == 1 and recipe.layout.zero >= 2
+        timed.append(recipe)
+        return Outcome("finished", step_seconds=real.step_seconds(workload(recipe)))
+
+    recipe, _ = choose(planner, tmp_path, machine, 600, 1e10)
+    every = planner.workloads_for(recipe.model, 1e10, {})
+    best = min(real.step_seconds(each) for each in every if peak_memory(each).total < planner.fitter.memory)
+    assert real.step_seconds(workload(recipe)) < 1.05 * best < real.step_seconds(workload(timed[0]))
+    assert len(timed) <= 10
+
+
+def test_running_out_of_memory_moves_on_until_a_layout_fits(tmp_path):
+    def machine(recipe):
+        fits = peak_memory(workload(recipe)).total < 25e9
         return Outcome("finished", step_seconds=1.0) if fits else Outcome("out_of_memory", "no room")
 
-    recipe, _ = choose(store, tmp_path, machine)
-    assert (recipe.layout.micro_batch, recipe.layout.zero) == (1, 2)
+    def planner():
+        return make_planner(corpus_of(1e12), {"params": "7B"}, h100s(8), timed=True)
+
+    recipe, _ = choose(planner(), tmp_path, machine, 600, 1e10)
+    assert peak_memory(workload(recipe)).total < 25e9
     with pytest.raises(RunError, match="does not fit"):
-        choose(store, tmp_path, machine, {"layout.zero": 1})
+        choose(planner(), tmp_path, lambda _: Outcome("out_of_memory", "no room"), 600, 1e11)
 
 
 def test_measuring_keeps_to_its_allowance(store, tmp_path):
-    _, ledger = choose(store, tmp_path, lambda _: Outcome("finished", step_seconds=1.0), allowance=1e10)
+    _, ledger = choose(on_cpus(store), tmp_path, lambda _: Outcome("finished", step_seconds=1.0), allowance=1e10)
     assert 0 < ledger.spent <= 1e10
 
 
 def test_a_crash_shows_its_real_cause(store, tmp_path):
     with pytest.raises(RunError, match="the real cause"):
-        choose(store, tmp_path, lambda _: Outcome("crashed", "the real cause"))
+        choose(on_cpus(store), tmp_path, lambda _: Outcome("crashed", "the real cause"))

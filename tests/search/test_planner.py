@@ -24,6 +24,7 @@ def corpus_of(tokens, vocab_size=65536):
 
 
 def formula_recipe(planner, allowance):
+    planner.check(allowance)
     shape = planner.final_size(allowance)
     return planner.recipe(shape, planner.tokens_for(shape, {}, planner.system, allowance), {}, planner.system)
 
@@ -40,7 +41,7 @@ def test_a_model_too_large_for_one_card_is_sharded_and_one_too_large_for_all_is_
     planner = make_planner(corpus_of(1e12), {"params": "7B"}, h100s(8), timed=True)
     assert formula_recipe(planner, 86400).layout.zero > 0
     with pytest.raises(InputError, match="does not fit"):
-        make_planner(corpus_of(1e12), {"params": "70B"}, h100s(8), timed=True).final_size(86400)
+        make_planner(corpus_of(1e12), {"params": "175B"}, h100s(2), timed=True).check(86400)
 
 
 def test_a_larger_budget_buys_a_larger_model_and_is_spent_in_full():
@@ -73,7 +74,7 @@ def test_small_data_caps_both_the_model_and_the_epochs(store):
 def test_pinned_settings_hold_in_the_final_run_and_in_every_trial(pins):
     planner = make_planner(corpus_of(1e9, 264), pins)
     ladder = Ladder(planner, 2e13, lambda _: 1e14)
-    trials = [planner.recipe(ladder.size(s), s.tokens, {}, ladder.system(s)) for s in ladder.trial_scales()]
+    trials = [planner.recipe(ladder.size(s), s.tokens, {}, ladder.system(s, {})) for s in ladder.trial_scales()]
     assert len(trials) > 3
     for recipe in (formula_recipe(planner, 1e14), *trials):
         values = dict(recipe) | recipe.techniques | {f"layout.{name}": value for name, value in recipe.layout}
@@ -102,7 +103,7 @@ def test_the_ladder_has_several_scales_and_its_largest_trials_take_several_gpus(
     scales = ladder.trial_scales()
     costs = [ladder.cost(scale, {}) for scale in scales]
     assert max(costs) > 3 * min(costs)
-    assert len({ladder.system(scale).ranks for scale in scales}) > 1
+    assert len({ladder.system(scale, {}).ranks for scale in scales}) > 1
     assert ladder.final_scales({}, 17000)[0].tokens < ladder.final_scales({}, 0)[0].tokens
 
 
@@ -119,7 +120,7 @@ def test_a_scale_is_open_for_as_long_as_its_trials_can_end_in_time():
     assert ladder.trial_scales() == every
     ladder.limit(1500)
     assert 0 < len(ladder.trial_scales()) < len(every)
-    assert all(ladder.cost(each, {}) * 8 / ladder.system(each).ranks <= 1500 for each in ladder.trial_scales())
+    assert all(ladder.cost(each, {}) * 8 / ladder.system(each, {}).ranks <= 1500 for each in ladder.trial_scales())
 
 
 def test_scoring_costs_a_trial_under_a_tenth():
@@ -138,3 +139,29 @@ def test_max_params_caps_the_whole_model_and_the_rest_goes_on_tokens():
     assert capped.tokens > 2 * free.tokens
     with pytest.raises(InputError, match="Raise --max-params"):
         make_planner(corpus_of(1e12), {"max_params": "1M"}).final_size(1e17)
+
+
+def test_a_batch_that_cannot_feed_every_gpu_splits_the_model_instead():
+    pins = {"params": "1B", "seq_len": 8192, "batch_tokens": 16384}
+    layout = formula_recipe(make_planner(corpus_of(1e11), pins, h100s(8), timed=True), 86400).layout
+    assert (layout.ranks, layout.sequences) == (8, 2)
+
+
+def test_a_pinned_split_holds_in_the_final_run_and_trials_stay_plain():
+    planner = make_planner(corpus_of(1e11), {"layout.tp": 2, "layout.recompute": "full"}, h100s(8), timed=True)
+    layout, ladder = formula_recipe(planner, 86400).layout, Ladder(planner, 10000, lambda _: 75000)
+    assert (layout.ranks, layout.tp, layout.recompute) == (8, 2, "full")
+    assert {ladder.system(scale, {}).split.ranks for scale in ladder.trial_scales()} == {1}
+
+
+def test_a_flop_budget_is_not_spent_on_recomputation_while_something_else_fits():
+    recipe = formula_recipe(make_planner(corpus_of(1e12), {"params": "13B"}, h100s(8)), 1e21)
+    assert recipe.layout.recompute != "full"
+
+
+def test_small_trials_share_a_gpu_and_large_ones_do_not():
+    def packing(search_seconds):
+        planner = make_planner(corpus_of(1e11, 264), {"batch_tokens": 8192}, h100s(1), timed=True)
+        return Ladder(planner, search_seconds, lambda _: 8 * search_seconds).packing()
+
+    assert packing(400) > 1 == packing(4e6)

@@ -1,6 +1,5 @@
 """What holds for every tuning method, in both tasks."""
 
-import copy
 import pickle
 import subprocess
 import sys
@@ -16,6 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from autotune.core.devices import Devices, Gpu
 from autotune.core.layout import Layout
+from autotune.nn.parts import blocks
+from autotune.nn.recompute import recompute
 from autotune.recipe.job import final_job
 from autotune.tasks import classify, finetune
 from autotune.tasks.base import Blueprint, Request
@@ -141,14 +142,15 @@ def test_its_activations_are_no_more_than_the_footprint_says(case, method):
     assert allowed / 3 < sum(kept.values()) < allowed
 
 
-def test_where_memory_is_short_it_recomputes_for_the_same_gradient(case):
-    roomy, cramped = case[2], copy.copy(case[2])
-    cramped.devices = Devices(1, (Gpu("0", "small", 1e6, 8.0),))
-    gradients, costs = [], []
-    for subject in (roomy, cramped):
+def test_recomputing_costs_the_predicted_flops_for_the_same_gradient(case):
+    subject, gradients, costs = case[2], [], []
+    for recomputes in (False, True):
         model, blueprint = build(subject, "lora")
+        for block in blocks(model)[1] if recomputes else ():
+            recompute(block, keep_products=False)
         costs.append(counted(subject, model, subject.train_tokens // subject.seq_len)[1])
-        assert subject.footprint(blueprint).training_flops == pytest.approx(costs[-1], rel=0.05)
+        footprint = subject.footprint(blueprint)
+        assert footprint.training_flops + recomputes * footprint.block_flops == pytest.approx(costs[-1], rel=0.05)
         gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]))
     assert costs[1] > 1.25 * costs[0]
     assert torch.allclose(*gradients, atol=1e-6)
@@ -191,14 +193,17 @@ def test_an_8b_model_is_planned_to_fit_one_24_gb_card(tmp_path):
     data = write(tmp_path / "data.jsonl", instructions(600))
     request = Request((data,), model=str(tmp_path), seq_len=4096, devices=Devices(8, (Gpu("0", "L4", 24e9, 8.9),)))
     subject = finetune.open_subject(request)
-    assert subject.rules.options["tuning"][0] == "qlora"
     assert "full" not in subject.rules.options["tuning"]
     blueprint = Blueprint(subject.sizes[0], 4096, Stack.of({"tuning": "qlora", "precision": "bf16"}))
     footprint = subject.footprint(blueprint)
     # Meta's count of the weights, and peft's for rank 16 on every linear layer.
     assert (subject.sizes[0].params, footprint.trained_weights) == (8_030_261_248, 41_943_040)
-    assert subject.recomputes(blueprint)
-    assert 6e9 < footprint.weights * footprint.frozen_weight_bytes + 4096 * footprint.activation_bytes < 16e9
+    assert 5e9 < footprint.weights * footprint.frozen_weight_bytes < 6.5e9
+    planner = make_planner(subject, devices=request.devices, timed=True)
+    planner.check(86400)
+    recipe = planner.recipe(subject.sizes[0], 1e7, {}, planner.system)
+    assert (recipe.techniques["tuning"], recipe.layout.offload) == ("qlora", "none")
+    assert recipe.layout.recompute != "none"
 
     large = finetune.open_subject(replace(request, devices=Devices(8, (Gpu("0", "H100", 80e9, 9.0),))))
     assert large.rules.options["tuning"][0] == "lora"

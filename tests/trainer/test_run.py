@@ -8,7 +8,7 @@ import torch
 
 import autotune
 from autotune.recipe.job import FINAL_SCORINGS, Job
-from autotune.trainer.engine import build
+from autotune.trainer.engine import optimizer_for
 from autotune.trainer.run import device_batches
 from tests.support import as_subject, make_recipe, run_here
 
@@ -18,7 +18,9 @@ ADAMW = {"optimizer": "adamw", "adamw.eps": 1e-3}
 
 def plain_loop(recipe, store, clip=None):
     device = torch.device("cpu")
-    model, optimizer = build(recipe, as_subject(store), device)
+    torch.manual_seed(recipe.seed)
+    model = as_subject(store).build(recipe.blueprint, device)
+    optimizer = optimizer_for(recipe, as_subject(store), model)
     peaks, losses = [group["lr"] for group in optimizer.param_groups], []
     for step, batch in zip(range(recipe.steps), device_batches(recipe, as_subject(store), device, 0), strict=False):
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):

@@ -13,6 +13,7 @@ def command(
     space: options.OwnSpace = None,
     gpus: options.Gpus = None,
     cpus: options.Cpus = None,
+    hardware: options.Hardware = None,
     set: options.Set = None,
     out: options.Out = None,
     seed: options.Seed = None,

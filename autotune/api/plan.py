@@ -1,0 +1,132 @@
+"""What a budget would buy on given hardware. It trains nothing, and needs no such hardware."""
+
+from pathlib import Path
+
+from autotune.api.assignment import read_model
+from autotune.api.corpus import choose_tokenizer, flops_of
+from autotune.api.plan_result import Plan
+from autotune.api.request import Allowances, BudgetLike, Columns, PathLike, Paths, read_columns, read_seed, read_sources
+from autotune.core.cards import HardwareLike, read_hardware
+from autotune.core.devices import Devices, find_devices
+from autotune.core.errors import InputError
+from autotune.cost.flops import Workload
+from autotune.cost.layouts import Menu, Priced
+from autotune.data.locate import locate
+from autotune.data.vocabulary import check_tokenizer
+from autotune.recipe.model import Data, Recipe
+from autotune.search.final import as_final, recipe_within
+from autotune.search.planner import Planner
+from autotune.space.dimensions import Dimensions
+from autotune.space.formula import Formula
+from autotune.space.reading import Assignments, SpaceLike, read_space
+from autotune.space.space import Space
+from autotune.tasks.base import ENDLESS, Request
+from autotune.tasks.outlines import sketch
+
+_BYTES_PER_TOKEN = 4
+_LISTED = 5
+
+
+def plan(
+    *,
+    budget: BudgetLike,
+    hardware: HardwareLike | None = None,
+    gpus: int | None = None,
+    cpus: int | None = None,
+    task: str = "lm",
+    model: PathLike | None = None,
+    data: Paths = None,
+    columns: Columns = (),
+    tokenizer: PathLike | None = None,
+    max_params: int | float | str | None = None,
+    space: SpaceLike | None = None,
+    set: Assignments = (),
+    all: bool = False,
+    out: PathLike | None = None,
+    seed: int = 0,
+) -> Plan:
+    """Predict the best layouts, their speed and memory, and a first recipe. The keywords are the command's options.
+
+    With no `hardware` it plans for this machine. With no `data` it takes the data to be endless.
+    """
+    devices, target = _devices(hardware, gpus, cpus), _recipe_file(out)
+    allowances, sources = Allowances.read(budget, None, devices), read_sources(data)
+    wanted = read_space(space, set) | (Space() if max_params is None else Space(max_params=max_params))
+    pinned, named = wanted.settings.get("seq_len"), None if tokenizer is None else check_tokenizer(str(tokenizer))
+    seq_len = pinned if isinstance(pinned, int) else None
+    request = Request(sources, read_columns(columns), read_model(model), named, seq_len, devices)
+    size = _bytes_in(sources) if sources else ENDLESS * _BYTES_PER_TOKEN
+    usual = choose_tokenizer(flops_of(allowances.main, devices), size)
+    outline = sketch(str(task), request, max(2, size // _BYTES_PER_TOKEN), usual)
+    described = Data(sources=sources, columns=dict(request.columns), tokenizer=outline.tokenizer or named)
+    dimensions = Dimensions(wanted, outline.traits, outline.rules, outline.seq_len)
+    timed, allowance = allowances.main.is_time, allowances.main.amount
+    planner = Planner(outline, described, devices, dimensions, Formula(rules=outline.rules), timed, read_seed(seed))
+    planner.use_predicted_system(allowance)
+    first = recipe_within(planner, planner.final_size(allowance), {}, allowance, planner.system)
+    assert first is not None  # or there would have been no size
+    layouts = _priced(planner, first)
+    best = min((each for each in layouts if each.fits), key=lambda each: not timed and each.workload.recomputed_flops)
+    tokens = (first.tokens or 1) * planner.step_cost(Workload.of(first, outline)) / planner.step_cost(best.workload)
+    steps = max(1, int(min(tokens, planner.most_tokens) / first.batch_tokens))
+    recipe = first.replace(layout=best.layout, tokens=steps * first.batch_tokens)
+    recipe = as_final(planner, recipe, allowance, allowances.given)
+    if target:
+        recipe.save(target)
+    notes = [
+        *outline.notes,
+        *(f"Left out of the space, as {why}: {', '.join(names)}." for why, names in dimensions.dropped.items()),
+    ]
+    if not sources:
+        notes.append("With no --data, the data is taken to be enough. Give it to `autotune train`.")
+    elif tokens > 0.99 * planner.most_tokens:
+        notes.append(f"The data, at about {_BYTES_PER_TOKEN} bytes a token, is used up in {planner.epochs:g} passes.")
+    return Plan(recipe, best, tuple(layouts if all else _few(layouts)), devices.hardware, outline.unit, tuple(notes))
+
+
+def _devices(hardware: HardwareLike | None, gpus: int | None, cpus: int | None) -> Devices:
+    if hardware is None:
+        try:
+            return find_devices(gpus, cpus)
+        except InputError as error:
+            if gpus and gpus > 0 and "--gpus" in str(error):
+                raise InputError(
+                    f"This machine has no {gpus} GPUs. Say which, such as --hardware {gpus}xH100."
+                ) from None
+            raise
+    described = read_hardware(hardware)
+    count = gpus if described.device == "cuda" else cpus
+    if count is not None and count < 1:
+        raise InputError(f"--hardware is {described.name}, so there must be at least one. Drop --gpus and --cpus.")
+    return Devices.like(described.replace(count=count) if count else described)
+
+
+def _recipe_file(out: PathLike | None) -> Path | None:
+    if out is None:
+        return None
+    path = Path(out).expanduser()
+    path = path if path.suffix.lower() in (".yaml", ".yml") else path / "recipe.yaml"
+    if path.exists():
+        raise InputError(f"{path} already exists, and nothing is overwritten. Choose another --out.")
+    return path
+
+
+def _bytes_in(sources: tuple[str, ...]) -> int:
+    return sum(file.stat().st_size for source in locate(sources) for files in source.splits.values() for file in files)
+
+
+def _priced(planner: Planner, recipe: Recipe) -> list[Priced]:
+    """Every valid layout of the recipe's batch, the fastest first."""
+    (footprint, stack, layout), fitter = Workload.of(recipe, planner.subject), planner.fitter
+    menu = Menu(footprint, stack, fitter.hardware, layout.ranks, layout.threads, fitter.pins)
+    layouts = (menu.priced(each, planner.speed.step_seconds) for each in menu.for_batch(layout.sequences))
+    return sorted(layouts, key=lambda each: each.seconds)
+
+
+def _few(layouts: list[Priced]) -> list[Priced]:
+    """The best that fit, with each one's best micro-batch only."""
+    best: dict[object, Priced] = {}
+    for each in layouts:
+        if each.fits and len(best) < _LISTED:
+            best.setdefault(each.layout.model_copy(update={"micro_batch": 1, "grad_accum": 1}), each)
+    return list(best.values())

@@ -1,0 +1,30 @@
+"""`autotune profile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from autotune.cli import options
+from autotune.cli.output import JsonFlag, print_json
+
+
+def command(
+    *,
+    gpus: options.Gpus = None,
+    cpus: options.Cpus = None,
+    out: Annotated[str, Parameter(help="The new hardware file. Default: hardware.yaml.")] = "hardware.yaml",
+    json: JsonFlag = False,
+) -> None:
+    """Measure this machine's devices and the links between them, into a file for --hardware."""
+    given = options.with_defaults(locals(), except_for=("out",))
+
+    from autotune.api.profile import profile
+
+    as_json = given.pop("json", False)
+    hardware = profile(**given)
+    if as_json:
+        print_json(hardware.model_dump())
+    else:
+        print(Path(out).expanduser().read_text(encoding="utf-8"))
+        print(f"Written to {out}. The network between nodes was not measured: edit it to plan for several.", flush=True)

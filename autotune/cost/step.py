@@ -1,0 +1,245 @@
+"""The time of one optimizer step, as physical terms, and how much of each is not hidden behind another."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.core.hardware import Hardware
+from autotune.cost.constants import CONSTANTS, Constants
+from autotune.cost.flops import Workload
+from autotune.cost.holdings import Holding, holdings, vocabulary_ways
+from autotune.cost.links import Ring
+from autotune.cost.runtime import OURS, Runtime
+
+Floats = NDArray[np.float64]
+
+_PLAIN_BLOCK_PASSES = 10.0
+_NUMBERS_PER_CHANNEL = 16
+"""What a block makes for each channel of its input, in a model whose geometry is unknown."""
+_LOGIT_PASSES, _SCORE_PASSES = 1.0, 1.0
+"""Relative to a block's activations."""
+_RECOMPUTED = {"none": 0.0, "selective": 1 / 3, "full": 1 / 3}
+_SELECTIVE_LAUNCHES = 1.0
+"""Choosing what to keep goes through Python for every operation."""
+_ACCUMULATION_BYTES = 10
+_HOST_MEMORY_BYTES_PER_SECOND = 25e9
+_INPUT_TOKENS_PER_SECOND = 30e6
+
+
+class Terms(NamedTuple):
+    """Seconds in one step on the slowest stage, before any overlap."""
+
+    products: float
+    attention: float
+    elementwise: float
+    logits: float
+    exchange: float
+    """Activations, between ranks that split the model."""
+    launch: float
+    gathering: float
+    """ZeRO's traffic in every pass."""
+    orthogonalising: float
+    update: float
+    latency: float
+    gradients: float
+    offload: float
+    input: float
+
+
+class Overlaps(NamedTuple):
+    launch: float
+    """A GPU works while its host launches more. A CPU does both itself."""
+    gathering: float
+    bubble: float
+    """The time to fill and drain a pipeline, as a share of the slowest stage's work."""
+
+
+class Step(NamedTuple):
+    terms: Terms
+    overlaps: Overlaps
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """Seconds that add up to the step."""
+        names = (*Terms._fields, "bubble")
+        return dict(zip(names, exposed(np.array(self.terms), np.array(self.overlaps)).tolist(), strict=True))
+
+    @property
+    def seconds(self) -> float:
+        return float(exposed(np.array(self.terms), np.array(self.overlaps)).sum())
+
+
+_LAUNCH, _GATHERING = Terms._fields.index("launch"), Terms._fields.index("gathering")
+
+
+def exposed(terms: Floats, overlaps: Floats) -> Floats:
+    """Each term less what is hidden, and last the pipeline's bubble. Any further axes are separate steps."""
+    busy, launch, gathering = terms[:_LAUNCH].sum(0), terms[_LAUNCH], terms[_GATHERING]
+    launch = launch - overlaps[0] * np.minimum(launch, busy)
+    gathering = gathering - overlaps[1] * np.minimum(gathering, busy + launch)
+    return np.array([*terms[:_LAUNCH], launch, gathering, *terms[_GATHERING + 1 :], overlaps[2] * (busy + launch)])
+
+
+def predict_step(
+    workload: Workload, hardware: Hardware, constants: Constants | None = None, runtime: Runtime = OURS
+) -> Step:
+    layout = workload.layout
+    model = _StepModel(workload, hardware, constants or CONSTANTS[layout.device], runtime)
+    stages, on_gpu = holdings(workload.footprint, layout, runtime), layout.device == "cuda"
+    passes = [model.one_pass(holding) for holding in stages]
+    seconds = [max(sum(each[:-1]), each[-1]) if on_gpu else sum(each) for each in passes]
+    slowest = seconds.index(max(seconds))
+    # The first micro-batch goes through every stage; after it, one leaves as often as the slowest allows.
+    others = (layout.pp - 1) * (sum(seconds) - max(seconds)) / max(1, len(seconds) - 1) / (max(seconds) or 1.0)
+    fullest = max(stages, key=lambda holding: holding.weights)
+    repeated = (layout.grad_accum * each for each in (*passes[slowest], model.gathering(fullest)))
+    terms = Terms._make((*repeated, *model.closing(fullest)))
+    if layout.zero in runtime.overlapped_stages and (traffic := terms.latency + terms.gradients):
+        left = 1 - min(model.constants.overlap, max(seconds) / traffic)  # only one pass's length can hide it
+        terms = terms._replace(latency=left * terms.latency, gradients=left * terms.gradients)
+    return Step(terms, Overlaps(float(on_gpu), model.constants.overlap, others / layout.grad_accum))
+
+
+class _StepModel:
+    def __init__(self, workload: Workload, hardware: Hardware, constants: Constants, runtime: Runtime) -> None:
+        self.workload, self.hardware, self.constants, self.runtime = workload, hardware, constants, runtime
+        self.footprint, self.stack, self.layout = footprint, stack, layout = workload
+        threads = hardware.speed_of_threads(layout.threads) if layout.device == "cpu" else 1.0
+        self.item = stack.precision.item_bytes
+        self.block_rate = threads * hardware.flops_per_second(stack.precision.name)
+        self.rate = threads * hardware.flops_per_second(stack.precision.outside_blocks)
+        self.bandwidth = threads * 1e9 * hardware.memory_gb_per_s
+        self.units = layout.micro_batch * footprint.seq_len / layout.sp
+        self.trained_share = footprint.trained_weights / max(1, footprint.weights)
+        self.peers = self._ring(layout.peers, layout.tp)
+
+    def _ring(self, size: int, stride: int) -> Ring:
+        return Ring.of(self.hardware, size, stride)
+
+    def _products(self, flops: float, rate: float, *sides: float) -> float:
+        """A product of m x k and k x n matrices moves mk + kn + mn numbers for 2mkn operations."""
+        moved = self.item * flops / 2 * sum(1 / side for side in sides)
+        return flops / (self.constants.products * rate) + self.constants.operands * moved / self.bandwidth
+
+    def one_pass(self, holding: Holding) -> tuple[float, float, float, float, float, float]:
+        """One micro-batch, forward and backward: the first six of `Terms`."""
+        footprint, layout, constants, geometry = self.footprint, self.layout, self.constants, self.footprint.geometry
+        again, layers = 1 + _RECOMPUTED[layout.recompute], holding.blocks * footprint.layers
+        units = self.units * holding.blocks / layout.tp
+        attention_forward = footprint.attention_flops / 3
+        flops = footprint.training_flops - footprint.attention_flops - footprint.head_flops
+        flops += (footprint.block_flops - attention_forward) * (layout.recompute == "full")
+        logits = footprint.logits * self.units / vocabulary_ways(footprint, layout) * holding.head
+        head_flops = footprint.head_flops * self.units / vocabulary_ways(footprint, layout) * holding.head
+        numbers = _NUMBERS_PER_CHANNEL * footprint.activations * units
+        attention = units * (footprint.attention_flops + attention_forward * (layout.recompute == "full"))
+        exchange, collectives = 0.0, 0.0
+        if geometry is None:
+            products = self._products(flops * units + head_flops, self.rate)
+            attention = self._fused(attention / 2)
+        else:
+            tokens = self.units * footprint.activations / (geometry.layers * geometry.width)
+            rows = tokens * (layout.ep * geometry.chosen_experts / geometry.experts if geometry.experts else 1)
+            matrices = 6 + geometry.gated + (2 + geometry.gated) * max(0, geometry.chosen_experts - 1)
+            columns = geometry.block_products / geometry.width / matrices / layout.tp
+            products = self._products(flops * units, self.block_rate, rows, columns, geometry.width)
+            products += self._products(head_flops, self.rate, tokens, geometry.width)
+            inner = 2 * (geometry.heads + geometry.kv_heads) * geometry.head_size
+            inner += (2 + geometry.gated) * geometry.active_hidden + 2 * geometry.width * geometry.chosen_experts
+            between = 4 * geometry.width / (layout.tp if self.runtime.splits_norms else 1)
+            numbers = tokens * layers * (between + inner / layout.tp)
+            if geometry.fused_attention:
+                attention = self._fused(attention / (1 + geometry.causal))
+            else:
+                numbers += _SCORE_PASSES * tokens * layers * geometry.heads * footprint.seq_len / layout.tp
+                attention = self._products(attention, self.rate, footprint.seq_len, geometry.head_size)
+            exchange, collectives = self._exchange(tokens, layers)
+        passes = constants.passes * self.item * (1 + self.stack.passes / _PLAIN_BLOCK_PASSES)
+        traffic = passes * numbers * again + _ACCUMULATION_BYTES * self.trained_share * holding.weights
+        launches = layers * (again + _SELECTIVE_LAUNCHES * (layout.recompute == "selective")) + 1
+        collectives += 3 * (layers + 1) * (layout.zero == 3)
+        return (
+            products,
+            attention,
+            traffic / self.bandwidth,
+            _LOGIT_PASSES * constants.passes * 4 * logits / self.bandwidth,
+            exchange,
+            launches * constants.launch_seconds + collectives * constants.collective_seconds,
+        )
+
+    def _fused(self, flops: float) -> float:
+        """Its backward pass makes the scores again."""
+        constants, flops = self.constants, flops * 7 / 6
+        return flops / (constants.attention * self.rate) + self.item * flops / constants.attention_tile / self.bandwidth
+
+    def _exchange(self, tokens: float, layers: float) -> tuple[float, float]:
+        """The seconds that activations spend between ranks, and the number of collectives."""
+        layout, geometry = self.layout, self.footprint.geometry
+        assert geometry is not None
+        stream, passes = tokens * geometry.width * self.item, 2 + (layout.recompute != "none")
+        seconds, count = 0.0, 0.0
+        if layout.tp > 1:
+            reductions = 2 * passes * layers + 2
+            left = 1 - self.constants.overlap * self.runtime.overlaps_exchange
+            seconds += left * reductions * 2 * self._ring(layout.tp, 1).gather(stream, 1).seconds
+            count += reductions
+        if layout.sp > 1:
+            seconds += 4 * passes * layers * self._ring(layout.sp, layout.tp).all_to_all(stream / layout.tp).seconds
+            count += 4 * passes * layers
+        if layout.ep > 1:
+            seconds += (
+                2 * passes * layers * self._ring(layout.ep, 1).all_to_all(stream * geometry.chosen_experts).seconds
+            )
+            count += 3 * passes * layers
+        if layout.pp > 1:
+            stages = self._ring(layout.pp, layout.tp * layout.peers)
+            seconds += 2 * (stages.hop_seconds + stream / stages.pairwise_bytes_per_second)
+            count += 4
+        return seconds, count
+
+    def _among_peers(self, holding: Holding, bytes_each: float) -> tuple[float, float]:
+        """Latency and sending, to gather so many bytes for each weight. An expert's peers are fewer."""
+        layout = self.layout
+        if layout.ep == 1:
+            return self.peers.gather(bytes_each * holding.weights)
+        dense = self.peers.gather(bytes_each * (holding.weights - holding.expert_weights))
+        experts = self._ring(layout.dp // layout.ep, layout.ep).gather(bytes_each * holding.expert_weights)
+        return dense.waiting + experts.waiting, dense.sending + experts.sending
+
+    def gathering(self, holding: Holding) -> float:
+        layout, size = self.layout, 2 if self.layout.half_weights else 4
+        seconds = sum(self._among_peers(holding, size * self.trained_share)) if layout.zero >= 2 else 0.0
+        if layout.zero == 3:
+            size_each = size * self.trained_share + self.footprint.frozen_weight_bytes * (1 - self.trained_share)
+            seconds += 2 * self.peers.gather(size_each * holding.weights, self.footprint.layers + 1).seconds
+        return seconds
+
+    def closing(self, holding: Holding) -> tuple[float, float, float, float, float, float]:
+        """What happens once a step: the last six of `Terms`."""
+        footprint, layout, hardware = self.footprint, self.layout, self.hardware
+        trained, size = self.trained_share * holding.weights, 2 if layout.half_weights else 4
+        own = trained / (layout.peers if layout.zero else 1)
+        # The weight, its gradient and the state are read; all but the gradient written. ZeRO also copies them.
+        update = own * (28 + 2 * self.stack.optimizer.state_bytes(footprint)) + 24 * trained * bool(layout.zero)
+        # Below ZeRO-2 gradients are all-reduced after the last pass; at stages 1 and 2 new weights are gathered.
+        halves = {0: 2, 1: 2 - self.runtime.scatters_gradients}.get(layout.zero, 0)
+        gathers = [4] * halves + [size] * (layout.zero in (1, 2))
+        costs = [self._among_peers(holding, each * self.trained_share) for each in gathers]
+        offload = 0.0
+        if layout.offload != "none":
+            carried = 4 * own * (layout.grad_accum if layout.zero >= 2 else 1) + size * own
+            carried += 2 * size * holding.weights / layout.peers * layout.grad_accum * (layout.zero == 3)
+            offload = carried / (1e9 * hardware.host_gb_per_s)
+            offload, update = offload + 44 * own / _HOST_MEMORY_BYTES_PER_SECOND, 0.0
+        if layout.offload == "nvme":
+            offload += 24 * own / (1e9 * (hardware.nvme_gb_per_s or 1.0))
+        rows = layout.micro_batch * layout.grad_accum * footprint.seq_len
+        return (
+            self.workload.optimizer_flops / layout.ranks / self.rate,
+            update / self.bandwidth,
+            sum(waiting for waiting, _ in costs) + len(costs) * self.constants.collective_seconds * (layout.peers > 1),
+            sum(sending for _, sending in costs),
+            offload,
+            rows / _INPUT_TOKENS_PER_SECOND,
+        )

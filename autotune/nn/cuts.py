@@ -1,0 +1,60 @@
+"""Parameters of which a rank holds only a part."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One rank's run of indices along an axis."""
+
+    axis: int
+    start: int
+    length: int
+    whole: int
+    group: Any
+
+    @classmethod
+    def of(cls, axis: int, whole: int, group: Any) -> "Cut":
+        rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
+        start, end = (whole * each // ranks for each in (rank, rank + 1))
+        return cls(axis, start, end - start, whole, group)
+
+    def take(self, whole: Tensor) -> Tensor:
+        return whole.narrow(self.axis, self.start, self.length)
+
+    def join(self, part: Tensor) -> Tensor:
+        """All the group's ranks must call it. Unlike a gather, a sum also joins parts of unequal size."""
+        whole = part.new_zeros(*part.shape[: self.axis], self.whole, *part.shape[self.axis + 1 :])
+        self.take(whole).copy_(part)
+        distributed.all_reduce(whole, group=self.group)
+        return whole
+
+
+def remember_shape(parameter: Any) -> None:
+    parameter.whole_shape = whole_shape(parameter)
+
+
+def whole_shape(parameter: Tensor) -> torch.Size:
+    return getattr(parameter, "whole_shape", parameter.shape)
+
+
+def cut_of(parameter: Tensor) -> Cut | None:
+    return getattr(parameter, "cut", None)
+
+
+def keep_part(parameter: Any, axis: int, group: Any) -> Cut:
+    """In place, so that it stays the same parameter to whatever is tied to it."""
+    if (cut := cut_of(parameter)) is None:
+        remember_shape(parameter)
+        cut = parameter.cut = Cut.of(axis, parameter.size(axis), group)
+        parameter.data = cut.take(parameter.data).clone(memory_format=torch.contiguous_format)
+    return cut
+
+
+def keep_nothing(parameter: Tensor) -> None:
+    remember_shape(parameter)
+    parameter.data = parameter.data.new_empty(0)

@@ -1,0 +1,104 @@
+"""A transformer's dimensions: what decides how it can be split, and how well its products run. Needs no torch."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from autotune.core.layout import Split
+
+
+@dataclass(frozen=True)
+class Geometry:
+    width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden: int
+    """The MLP's width, or one expert's."""
+    vocab_size: int
+    gated: bool = False
+    tied: bool = False
+    experts: int = 0
+    chosen_experts: int = 0
+    shared_hidden: int = 0
+    """The width of an MLP that every token goes through, beside its experts."""
+    causal: bool = True
+    fused_attention: bool = True
+    qk_norm: bool = False
+    chunked: bool = True
+    """Whether logits are made a few at a time."""
+    splits_vocabulary: bool = True
+    """Whether tensor parallelism divides the embeddings and the output layer too."""
+    splits: frozenset[str] = frozenset()
+    """The fields of a `Split` that the trainer can apply to it."""
+
+    @cached_property
+    def attention_matrices(self) -> list[tuple[int, int]]:
+        """(outputs, inputs)."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        return [(queries, self.width), (keys, self.width), (keys, self.width), (self.width, queries)]
+
+    def mlp_matrices(self, hidden: int) -> list[tuple[int, int]]:
+        return [(hidden, self.width)] * (1 + self.gated) + [(self.width, hidden)] if hidden else []
+
+    @cached_property
+    def dense_matrices(self) -> list[tuple[int, int]]:
+        """Those of one block that are no expert's."""
+        return self.attention_matrices + self.mlp_matrices(self.shared_hidden if self.experts else self.hidden)
+
+    @cached_property
+    def expert_weights(self) -> int:
+        """In all the layers."""
+        return self.layers * self.experts * (2 + self.gated) * self.hidden * self.width
+
+    @cached_property
+    def active_hidden(self) -> int:
+        return self.hidden * (self.chosen_experts or 1) + self.shared_hidden
+
+    @cached_property
+    def block_products(self) -> int:
+        """The weights that one token is multiplied by in one block."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        return self.width * (attention + (2 + self.gated) * self.active_hidden + self.experts)
+
+    @property
+    def table_weights(self) -> int:
+        return self.vocab_size * self.width
+
+    @property
+    def weights(self) -> int:
+        """Without biases and learned positions."""
+        block = sum(rows * columns for rows, columns in self.dense_matrices) + (2 + self.experts) * self.width
+        return self.layers * block + self.expert_weights + (2 - self.tied) * self.table_weights + self.width
+
+    def with_chunks(self, chunked: bool) -> "Geometry":
+        """The trainer can split the vocabulary only where it makes the logits itself."""
+        return replace(self, chunked=chunked, splits_vocabulary=chunked)
+
+    def stages(self, count: int) -> tuple[int, ...]:
+        """How many blocks each stage of a pipeline gets. The last also runs the output layer."""
+        return _stages(self.layers, count, self.table_weights / self.block_products)
+
+    def refuses(self, split: Split, seq_len: int) -> str | None:
+        for name, count in split._asdict().items():
+            if count > 1 and name not in self.splits:
+                return f"this model cannot use layout.{name}"
+        if self.kv_heads % (split.tp * split.sp):
+            return f"layout.tp x layout.sp must divide the model's {self.kv_heads} key heads"
+        if self.hidden % split.tp:
+            return f"layout.tp must divide the MLP's width of {self.hidden}"
+        if seq_len % split.sp:
+            return f"layout.sp must divide the seq_len of {seq_len}"
+        if split.pp > self.layers:
+            return f"layout.pp must be at most the model's {self.layers} layers"
+        return f"layout.ep must divide the model's {self.experts} experts" if self.experts % split.ep else None
+
+
+@lru_cache(maxsize=1024)
+def _stages(layers: int, count: int, head_in_blocks: float) -> tuple[int, ...]:
+    blocks = [1] * count
+    for _ in range(layers - count):
+        # Of equally idle stages the latest, since an early one keeps more micro-batches in memory.
+        idlest = min(reversed(range(count)), key=lambda stage: blocks[stage] + head_in_blocks * (stage == count - 1))
+        blocks[idlest] += 1
+    return tuple(blocks)

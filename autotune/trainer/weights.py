@@ -1,0 +1,57 @@
+"""A model's weights, whole, out of any layout and back into it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_set_full_fp32_param
+from safetensors import safe_open
+from torch import distributed
+
+from autotune.nn.cuts import cut_of
+from autotune.trainer.engine import Engine
+
+
+def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
+
+
+@torch.no_grad()
+def whole_weights(engine: Engine, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """On rank 0, copies on the CPU. All ranks must call it. They are gathered one at a time."""
+    tensors, mesh, rank, weights = _tensors(engine.model), engine.mesh, distributed.get_rank(), {}
+    homes: dict[Any, int] = engine.stage.homes if engine.stage else {}
+    for name in names:
+        tensor = tensors[name]
+        home, parcel = homes.get(tensor, 0), [torch.empty(0)]
+        if home == mesh.stage:
+            with deepspeed.zero.GatheredParameters([tensor]):
+                whole = cut.join(tensor) if (cut := cut_of(tensor)) else tensor.detach()
+                if rank == mesh.rank_of(home):
+                    parcel = [whole.to("cpu", copy=True, memory_format=torch.contiguous_format)]
+        if home and rank == mesh.rank_of(home):
+            distributed.send_object_list(parcel, 0)
+        elif home and not rank:
+            distributed.recv_object_list(parcel, mesh.rank_of(home))
+        if not rank:
+            is_halved = mesh.layout.half_weights and isinstance(tensor, torch.nn.Parameter)
+            weights[name] = parcel[0].float() if is_halved else parcel[0]
+    return weights
+
+
+@torch.no_grad()
+def restore(engine: Engine, file: Path) -> None:
+    """Put back what `whole_weights` gave, before the first step."""
+    tensors, layout = _tensors(engine.model), engine.mesh.layout
+    with safe_open(file, "pt") as opened:
+        for name in opened.keys():  # noqa: SIM118
+            tensor = tensors[name]
+            if layout.pp > 1 and not tensor.numel():
+                continue
+            saved = cut.take(opened.get_tensor(name)) if (cut := cut_of(tensor)) else opened.get_tensor(name)
+            with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0):
+                tensor.copy_(saved)
+            if layout.zero and tensor.requires_grad:
+                safe_set_full_fp32_param(tensor, saved.to(engine.device).contiguous())  # ZeRO steps a copy of its own

@@ -1,0 +1,112 @@
+"""The layout that a run chooses on this machine, against a timed sweep of all. Writes sweep.md; it resumes.
+
+python -m reports.layouts.sweep
+"""
+
+import json
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from autotune.cluster.embedded import ray_session
+from autotune.core.budget import Budget
+from autotune.core.devices import Devices, find_devices
+from autotune.core.journal import Journal
+from autotune.core.ledger import Ledger
+from autotune.cost.layouts import Menu
+from autotune.data.prepare import prepare
+from autotune.data.sources import survey
+from autotune.recipe.job import Job
+from autotune.recipe.model import Data, Recipe
+from autotune.search.measure import Gauge
+from autotune.search.planner import Planner
+from autotune.search.system import threads_for
+from autotune.space.dimensions import Dimensions
+from autotune.space.formula import Formula
+from autotune.space.reading import read_space
+from autotune.tasks.lm import DecoderSubject
+from reports.live.runs import machine
+
+RESULTS, TOKENIZER = Path(__file__).with_name("sweep.json"), "bpe-2048"
+CASES = {
+    "Small model, large batch": {"params": "100k", "seq_len": 64, "batch_tokens": 4096},
+    "Larger model, small batch": {"params": "2M", "seq_len": 128, "batch_tokens": 512},
+    "One long sequence": {"params": "800k", "seq_len": 1024, "batch_tokens": 1024},
+}
+KERNELS = {"precision": "fp32", "fused_attention": True}
+STEPS, FINALISTS, ROUNDS = 4, 3, 5
+
+
+def measure(pool: Any, subject: DecoderSubject, devices: Devices, pins: dict[str, Any], folder: Path) -> dict[str, Any]:
+    space = Dimensions(read_space(None, pins | KERNELS), subject.traits, subject.rules)
+    planner = Planner(subject, Data(tokenizer=TOKENIZER), devices, space, Formula(), True, 0)
+    ledger = Ledger(Budget(1e6, "seconds"), time.monotonic(), Journal(folder / "journal.jsonl"))
+    recipe_on, probes = partial(planner.recipe, planner.useful_sizes()[0], 1e7, {}), []
+    began = time.monotonic()
+    planner.use_predicted_system(3600)
+    Gauge(planner, ledger, lambda job: probes.append(job) or pool.run(job)).choose_system(recipe_on, 1e5)
+    choosing, chosen = time.monotonic() - began, recipe_on(planner.system)
+
+    def seconds(recipe: Recipe, steps: int) -> float:
+        return pool.run(Job(recipe.replace(steps=steps))).step_seconds
+
+    footprint, every = subject.footprint(chosen.blueprint), []
+    for ranks in range(1, devices.workers + 1):
+        menu = Menu(
+            footprint, chosen.stack, devices.hardware, ranks, threads_for(ranks, devices), {"recompute": "none"}
+        )
+        every += [chosen.replace(layout=each.layout) for each in menu.for_batch(chosen.layout.sequences)]
+    began = time.monotonic()
+    swept = sorted(every, key=lambda recipe: seconds(recipe, STEPS))
+    sweeping = time.monotonic() - began
+    finalists = {each.layout: each for each in (chosen, *swept[:FINALISTS])}
+    rounds = [{layout: seconds(each, 3 * STEPS) for layout, each in finalists.items()} for _ in range(ROUNDS)]
+    share = {layout: statistics.median(each[layout] / each[chosen.layout] for each in rounds) for layout in finalists}
+    best = min(share, key=share.get)
+    return {
+        "chosen": chosen.layout.describe(),
+        "best": best.describe(),
+        "share": share[best],
+        "timed": len(probes),
+        "layouts": len(every),
+        "choosing": choosing,
+        "sweeping": sweeping,
+    }
+
+
+def main() -> None:
+    done = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    devices, subject = find_devices(0), DecoderSubject(prepare(survey([]), TOKENIZER))
+    with tempfile.TemporaryDirectory() as logs, ray_session(devices, Path(logs)):
+        from autotune.cluster.pool import open_pool
+
+        with open_pool(devices, Path(logs), subject) as pool:
+            pool.wait_until_warm()
+            for name in (name for name in CASES if name not in done):
+                done[name] = measure(pool, subject, devices, CASES[name], Path(logs))
+                RESULTS.write_text(json.dumps(done, indent=1) + "\n")
+    rows = [
+        f"| {name} | {each['chosen']} | {'The same' if each['best'] == each['chosen'] else each['best']} "
+        f"| {each['share']:.1%} | {each['timed']} of {each['layouts']} | {each['choosing'] / each['sweeping']:.1%} |"
+        for name, each in done.items()
+    ]
+    lines = [
+        "# Choosing a layout on this machine",
+        "",
+        f"Measured by `python -m reports.layouts.sweep` on {machine()}.",
+        f"The sweep times {STEPS} steps of every valid layout of one batch, but for recomputation and offloading,",
+        f"which only cost time here. Its best {FINALISTS} and the chosen one are then timed in turns, {ROUNDS} times.",
+        "Targets: 95% of the best speed, for 20% of the sweep's time.",
+        "",
+        "| Case | Chosen | Best | Share of its speed | Layouts timed | Share of the sweep's time |",
+        "|---|---|---|---|---|---|",
+        *rows,
+    ]
+    Path(__file__).with_name("sweep.md").write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main()

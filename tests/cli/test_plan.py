@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import autotune
+from autotune.core.hardware import Hardware
+from tests.cost.test_model import LLAMA, MIXTRAL
+from tests.support import autotune as command
+from tests.support import autotune_json
+
+KEYS = {"dp", "tp", "pp", "sp", "ep", "zero", "micro_batch", "grad_accum", "recompute", "offload"}
+
+
+def config(folder, settings):
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder / "config.json"
+
+
+def test_json_has_a_recipe_and_layouts_fastest_first():
+    plan = autotune_json("plan", "--budget", "24h", "--hardware", "64xH100", "--all")
+    recipe, layouts = autotune.Recipe(**plan["recipe"]), plan["layouts"]
+    speeds = [each["tokens_per_second"] for each in layouts]
+    assert speeds == sorted(speeds, reverse=True)
+    assert {each["dp"] * each["tp"] * each["pp"] * each["sp"] for each in layouts} == {64}
+    assert {each["fits"] for each in layouts} == {True, False}
+    first = next(each for each in layouts if each["fits"])
+    assert {name: first[name] for name in KEYS} == recipe.layout.model_dump(include=KEYS)
+    assert recipe.tokens / first["tokens_per_second"] == pytest.approx(86400, rel=0.01)
+    assert sum(plan["step_seconds"].values()) == pytest.approx(
+        recipe.batch_tokens / first["tokens_per_second"], rel=1e-4
+    )
+    assert plan["predicted"] and plan["bottleneck"] == "compute" and 3e9 < recipe.model.params < 15e9
+
+
+def test_the_text_says_that_it_is_a_prediction_and_loads_no_framework():
+    code = (
+        "import sys; from autotune.cli.main import main; main(); "
+        "sys.exit(sorted({'torch', 'ray', 'deepspeed', 'optuna', 'transformers'} & sys.modules.keys()) or 0)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, "plan", "--budget", "1h", "--hardware", "7xT4"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("Predicted for 7 x T4")
+    assert "fp16" in done.stdout and "Bottleneck" in done.stdout
+
+
+def test_an_8b_model_is_tuned_on_one_consumer_card(tmp_path):
+    plan = autotune.plan(budget="8h", hardware="1xRTX4090", task="finetune", model=config(tmp_path, LLAMA))
+    assert plan.recipe.techniques["tuning"] in ("lora", "qlora")
+    assert plan.chosen.memory.total < 22 * 2**30 and plan.recipe.layout.offload == "none"
+
+
+def test_slow_links_and_small_models_change_the_bottleneck(tmp_path):
+    assert autotune.plan(budget="24h", hardware="16xRTX4090", model=config(tmp_path, LLAMA)).bottleneck == "link"
+    assert (
+        autotune.plan(budget="1h", hardware="1xH100", set={"params": "1M", "batch_tokens": 4096}).bottleneck == "input"
+    )
+
+
+def test_experts_are_divided(tmp_path):
+    plan = autotune.plan(budget="24h", hardware="64xH100", model=config(tmp_path, MIXTRAL), all=True)
+    assert {each.layout.ep for each in plan.layouts} == {1, 2, 4, 8}
+    assert plan.recipe.techniques["optimizer"] == "adamw"
+
+
+def test_a_price_turns_money_into_time(tmp_path):
+    (tmp_path / "ours.yaml").write_text("card: H100\ncount: 8\nusd_per_hour: 2.5")
+    plan = autotune.plan(budget="200usd", hardware=tmp_path / "ours.yaml")
+    assert (plan.seconds, plan.usd) == pytest.approx((36000, 200), rel=0.01)
+
+
+def test_when_nothing_fits_it_says_by_how_much_and_what_would(tmp_path):
+    large = config(tmp_path, LLAMA | {"num_hidden_layers": 320})
+    with pytest.raises(autotune.InputError, match=r"does not fit.* more than the .* Try (\d+) such devices") as refusal:
+        autotune.plan(budget="30d", hardware="2xA10", model=large)
+    enough = int(refusal.value.args[0].split("Try ")[1].split()[0])
+    assert autotune.plan(budget="30d", hardware=f"{enough}xA10", model=large).chosen.fits
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"set": ["layout.tp=16"]}, "at most 8"),
+        ({"set": ["layout.tp=3"]}, "does not divide 8"),
+        ({"set": ["layout.pp=2", "layout.zero=3"]}, "pipeline needs"),
+        ({"set": ["layout.ep=2", "optimizer=adamw"]}, "cannot use layout.ep"),
+        ({"set": ["layout.recompute=ful"]}, "Did you mean 'full'"),
+        ({"task": "image"}, "plan covers"),
+        ({"task": "finetune"}, "needs the model"),
+        ({"budget": "200usd"}, "needs a price"),
+        ({"hardware": None, "gpus": 64}, "--hardware 64xH100"),
+    ],
+)
+def test_bad_input_names_the_mend(options, message):
+    with pytest.raises(autotune.InputError, match=message):
+        autotune.plan(**{"budget": "24h", "hardware": "8xH100", **options})
+
+
+def test_a_profile_gives_a_plan_whose_recipe_trains(tmp_path, corpus_folder):
+    measured = autotune_json("profile", cwd=tmp_path)
+    hardware = Hardware.load(tmp_path / "hardware.yaml")
+    assert hardware.model_dump() == measured and hardware.link.sustained == 1
+    assert command("profile", cwd=tmp_path).returncode == 2, "it must not overwrite the file"
+    options = "--budget", "1e10flops", "--hardware", "hardware.yaml", "--data", corpus_folder, "--set", "layout.pp=2"
+    autotune_json("plan", *options, "--out", "first.yaml", cwd=tmp_path)
+    result = autotune_json("train", "first.yaml", "--out", "run", cwd=tmp_path)
+    assert result["test"] < 6 and autotune.Recipe.load(tmp_path / "run").layout.pp == 2

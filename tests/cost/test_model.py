@@ -1,0 +1,140 @@
+"""The cost model, against what torch really keeps and computes, and against physical sense."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from autotune.core.cards import read_hardware
+from autotune.core.layout import Layout
+from autotune.cost.flops import Workload
+from autotune.cost.layouts import Menu
+from autotune.cost.memory import peak_memory, rows_that_fit
+from autotune.cost.speed import SpeedModel
+from autotune.cost.step import predict_step
+from autotune.nn.decoder import Decoder
+from autotune.nn.recompute import recompute
+from autotune.tasks.config_geometry import geometry_of
+from autotune.tasks.shapes import Shape
+from autotune.tasks.tally import Tally
+from autotune.techniques.stack import Stack
+from reports.layouts import accuracy, constants
+from tests.support import ROOT, make_recipe
+
+SHARED = ROOT.parent / "shared/data"
+STACK = Stack.of({"optimizer": "adamw", "precision": "bf16"})
+LLAMA = {
+    "model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32,
+    "num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256,
+}  # fmt: skip
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+def footprint(config=LLAMA, seq_len=4096):
+    return Tally.of(geometry_of(config)).footprint(seq_len, 1.0)
+
+
+def workload(config=LLAMA, **layout):
+    return Workload(
+        footprint(config), STACK, Layout(**{"device": "cuda", "micro_batch": 1, "grad_accum": 16, **layout})
+    )
+
+
+def parts(hardware="64xH100", **layout):
+    return predict_step(workload(**layout), read_hardware(hardware)).parts
+
+
+@pytest.mark.parametrize("file", sorted(SHARED.glob("configs/models/*.json")), ids=lambda file: file.stem)
+def test_a_published_config_gives_the_weights_that_transformers_builds(file):
+    settings = json.loads(file.read_text())
+    geometry, config = geometry_of(settings), transformers.AutoConfig.for_model(**settings)
+    with torch.device("meta"):
+        model = (
+            transformers.AutoModelForCausalLM if geometry.causal else transformers.AutoModelForMaskedLM
+        ).from_config(config)
+    assert geometry.weights == pytest.approx(model.num_parameters(), rel=0.02)
+
+
+@pytest.mark.parametrize("techniques", [{}, {"mlp": "swiglu", "qk_norm": False}, {"fused_attention": False}], ids=str)
+def test_predicted_activations_are_about_what_autograd_keeps(techniques):
+    recipe = make_recipe(techniques, model=Shape(width=128, layers=8, heads=4, vocab_size=264), seq_len=64)
+    model, kept, tokens = Decoder(recipe.architecture), {}, torch.zeros(8, 64, dtype=torch.long)
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss = model(tokens, tokens)
+    real = sum(size for place, size in kept.items() if place not in weights)
+    predicted = peak_memory(Workload(recipe.architecture.footprint, recipe.stack, recipe.layout)).activations
+    assert loss.requires_grad and 0.95 * real < predicted < 1.4 * real
+
+
+@pytest.mark.parametrize("kind", ["selective", "full"])
+def test_recomputed_flops_are_what_torch_counts(kind):
+    recipe = make_recipe({"optimizer": "adamw", "fused_attention": False}, {"recompute": kind})
+    model, tokens = (
+        Decoder(recipe.architecture, lambda block: recompute(block, kind == "selective")),
+        torch.zeros(8, 16).long(),
+    )
+    with FlopCounterMode(display=False) as counter:
+        model(tokens, tokens).backward()
+    assert Workload(recipe.architecture.footprint, recipe.stack, recipe.layout).step_flops == counter.get_total_flops()
+
+
+def test_each_saving_lowers_the_memory():
+    ladder = [{}, {"zero": 1}, {"zero": 2}, {"zero": 3}, {"zero": 3, "recompute": "selective"}]
+    ladder += [{"zero": 3, "recompute": "full"}, {"zero": 3, "recompute": "full", "offload": "cpu"}]
+    needs = [peak_memory(workload(dp=8, half_weights="zero" in each, **each)).total for each in ladder]
+    assert needs == sorted(set(needs), reverse=True)
+    alone = peak_memory(workload())
+    assert alone.weights + alone.gradients + alone.optimizer == pytest.approx(18 * 8.03e9, rel=0.001)
+    assert peak_memory(workload(tp=8)).optimizer == pytest.approx(alone.optimizer / 8)
+    assert peak_memory(workload(MIXTRAL, dp=8, ep=8)).total < peak_memory(workload(MIXTRAL, dp=8)).total / 4
+
+
+@pytest.mark.parametrize("layout", [{"dp": 8, "zero": 3}, {"tp": 4, "pp": 4, "recompute": "full"}])
+def test_the_largest_micro_batch_that_fits_is_exactly_that(layout):
+    rows = rows_that_fit(workload(**layout), 70e9)
+    fitting, one_more = (peak_memory(workload(**layout, micro_batch=each)).total for each in (rows, rows + 1))
+    assert fitting <= 70e9 < one_more
+
+
+def test_links_bubbles_and_launches_cost_what_they_should():
+    assert parts(tp=8)["exchange"] * 3 < parts("8xRTX4090", tp=8)["exchange"]
+    assert parts(dp=8)["gradients"] < parts(dp=64)["gradients"]
+    short, long = (parts(pp=4, grad_accum=each) for each in (4, 64))
+    assert short["bubble"] == pytest.approx(long["bubble"])
+    assert 0.35 < short["bubble"] / sum(short.values()) < 3 / 7
+    assert parts(tp=8)["launch"] > 0 == parts(tp=8, micro_batch=16)["launch"]
+
+
+@pytest.mark.parametrize("count", [3, 6, 7])
+def test_awkward_counts_get_only_layouts_that_divide(count):
+    layouts = [each.layout for each in Menu(footprint(), STACK, read_hardware(f"{count}xH100"), count).for_batch(42)]
+    assert {(each.ranks, each.sequences, each.sp, each.ep) for each in layouts} == {(count, 42, 1, 1)}
+    assert {each.tp for each in layouts} == ({1, 2} if count == 6 else {1})
+    assert {1, count} <= {each.pp for each in layouts}
+
+
+def test_running_out_of_memory_leads_to_ever_smaller_layouts_of_the_same_batch():
+    hardware, layout = read_hardware("8xH100"), workload(dp=8, zero=1, micro_batch=4).layout
+    menu, needs = Menu(footprint(), STACK, hardware, 8), []
+    while smaller := menu.after_out_of_memory(layout, SpeedModel(hardware).step_seconds):
+        layout = smaller.layout
+        needs.append(smaller.memory.total)
+        assert layout.sequences == 512
+    assert needs == sorted(set(needs), reverse=True)
+    assert 3 < len(needs) < 20 and layout.offload == "cpu"
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="it needs the published tables")
+def test_the_report_is_of_this_model():
+    report, fitted = (ROOT / "reports/layouts/results.md").read_text(), constants.fitted_tables(SHARED / "layouts")
+    for rows in fitted.values():
+        assert f"| {accuracy.speed_error(rows):.1%} |" in report
+    assert f"| {accuracy.memory_error(fitted['ultrascale']):.1%} |" in report
