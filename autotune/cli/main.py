@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import logging
 import pkgutil
 import sys
 import traceback
@@ -15,6 +16,9 @@ from autotune.cli.options import read_defaults
 from autotune.cli.output import print_json
 from autotune.core.errors import AutotuneError, InputError
 from autotune.core.signals import Interruption
+
+_NOISY_ON_IMPORT = ("torchao", "torch.utils._pytree")
+"""transformers imports torchao wherever it is installed, and may do so before a run has a log file."""
 
 
 def build_app() -> App:
@@ -34,6 +38,8 @@ def build_app() -> App:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path's accent must not cost the summary
+    for name in _NOISY_ON_IMPORT:
+        logging.getLogger(name).setLevel(logging.ERROR)
     interruption = Interruption()
     interruption.catch_sigterm()
     try:

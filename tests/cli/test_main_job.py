@@ -83,6 +83,12 @@ def test_a_budget_far_beyond_the_data_ends_early_and_says_so(corpus_folder, tmp_
     assert all(line.startswith("[") for line in done.stderr.splitlines()), "chatter belongs in the logs"
 
 
+def test_checking_a_transformers_model_prints_no_chatter(corpus_folder, tmp_path):
+    done = autotune("--task", "mlm", "--budget", "5m", "--data", corpus_folder, "--max-params", "1k", cwd=tmp_path)
+    assert done.returncode == 2
+    assert [line for line in done.stderr.splitlines() if not line.startswith(("[", "autotune: "))] == []
+
+
 def test_when_every_trial_fails_the_user_sees_why(corpus_folder, tmp_path):
     pins = ("--set", "optimizer=adamw", "--set", "lr=1000")
     done = autotune("--budget", "1e12flops", "--data", corpus_folder, *pins, "--json", cwd=tmp_path)
