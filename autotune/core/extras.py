@@ -8,6 +8,7 @@ _EXTRAS = {
     **dict.fromkeys(("transformers", "peft", "datasets"), "hub"),
     "bitsandbytes": "quantised",
     "torchao": "fp8",
+    **dict.fromkeys(("pytorch_optimizer", "schedulefree"), "optimizers"),
     "PIL": "images",
 }
 

@@ -75,6 +75,7 @@ def _memory(workload: Workload, holding: Holding, runtime: Runtime = OURS) -> Me
     if layout.offload != "none":
         host = state * (layout.offload == "cpu") + 4 * trained * part + weights * part * (zero == 3)
         state, gradients = 0.0, 4 * trained * (zero == 1)
+    state += trained * stack.kept_bytes
     if zero == 3:
         in_use = weights * min(1.0, 3 / max(1, footprint.layers))  # the running block, the next and a gradient
         weights = in_use + weights * part * (layout.offload == "none")

@@ -2,86 +2,20 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autotune.nn.architecture import Architecture
+from autotune.nn.architecture import NORM_EPS, Architecture
+from autotune.nn.attention import Attention, rotary_turns
 from autotune.nn.head import Head, for_matmul
-
-_ROTARY_BASE = 10_000.0
-_NORM_EPS = 1e-6
 
 
 def _norm(architecture: Architecture) -> nn.Module:
     if architecture.norm == "rmsnorm":
-        return nn.RMSNorm(architecture.width, eps=_NORM_EPS)
-    return nn.LayerNorm(architecture.width, eps=_NORM_EPS, bias=architecture.bias)
-
-
-def _turns(positions: Tensor, head_size: int) -> Tensor:
-    """Unit complex numbers that rotate each pair of channels by its position."""
-    rates = _ROTARY_BASE ** -(torch.arange(0, head_size, 2, device=positions.device) / head_size)
-    angles = positions[:, None, None] * rates
-    return torch.polar(torch.ones_like(angles), angles)
-
-
-def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
-
-
-class _HeadNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        """In fp32, whatever the weight is kept in."""
-        return functional.rms_norm(x, self.normalized_shape, self.weight.float(), self.eps)
-
-
-class Attention(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        width, bias = architecture.width, architecture.bias
-        self.head_size = width // architecture.heads
-        kernel = _fused_attention if architecture.fused_attention else _plain_attention
-        self.mix: Callable[[Tensor, Tensor, Tensor], Tensor] = partial(_by_head, kernel)
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias) for _ in range(4))
-        self.query_norm, self.key_norm = (
-            _HeadNorm(self.head_size, eps=_NORM_EPS) if architecture.qk_norm else nn.Identity() for _ in range(2)
-        )
-
-    def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
-        x = for_matmul(x)
-        query, key, value = (
-            project(x).unflatten(-1, (-1, self.head_size)) for project in (self.query, self.key, self.value)
-        )
-        query, key = self.query_norm(query.float()), self.key_norm(key.float())
-        if turns is not None:
-            query, key = _rotate(query, turns), _rotate(key, turns)
-        output: Tensor = self.out(self.mix(query, key, value).flatten(-2))
-        return output
-
-
-def _by_head(kernel: Callable[..., Tensor], *parts: Tensor) -> Tensor:
-    return kernel(*(each.transpose(1, 2) for each in parts)).transpose(1, 2)
-
-
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if query.device.type != "cpu":
-        return functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-    # The CPU's kernel is slower in bfloat16 than in fp32, even where matrix products gain.
-    with torch.autocast("cpu", enabled=False):
-        return functional.scaled_dot_product_attention(query, key, value.float(), is_causal=True)
-
-
-def _plain_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    shape = value.shape
-    query, key, value = (
-        each.to(value.dtype, memory_format=torch.contiguous_format).flatten(0, 1) for each in (query, key, value)
-    )
-    future = value.new_full((shape[-2], shape[-2]), -math.inf).triu(1)
-    scores = torch.baddbmm(future, query, key.mT, alpha=shape[-1] ** -0.5)
-    return (scores.softmax(-1) @ value).view(shape)
+        return nn.RMSNorm(architecture.width, eps=NORM_EPS)
+    return nn.LayerNorm(architecture.width, eps=NORM_EPS, bias=architecture.bias)
 
 
 class Mlp(nn.Module):
@@ -107,20 +41,33 @@ class Mlp(nn.Module):
         return output
 
 
+class _Gain(nn.Module):
+    def __init__(self, width: int, start: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((width,), start))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
 class Block(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.pre_norm = architecture.pre_norm
         self.attention_norm, self.mlp_norm = _norm(architecture), _norm(architecture)
         self.attention, self.mlp = Attention(architecture), Mlp(architecture)
+        self.attention_gain, self.mlp_gain = (
+            nn.Identity() if architecture.layer_scale is None else _Gain(architecture.width, architecture.layer_scale)
+            for _ in range(2)
+        )
 
     def forward(self, x: Tensor, turns: Tensor | None) -> Tensor:
         if self.pre_norm:
-            x = x + self.attention(self.attention_norm(x), turns)
-            output: Tensor = x + self.mlp(self.mlp_norm(x))
+            x = x + self.attention_gain(self.attention(self.attention_norm(x), turns))
+            output: Tensor = x + self.mlp_gain(self.mlp(self.mlp_norm(x)))
         else:
-            x = self.attention_norm(x + self.attention(x, turns))
-            output = self.mlp_norm(x + self.mlp(x))
+            x = self.attention_norm(x + self.attention_gain(self.attention(x, turns)))
+            output = self.mlp_norm(x + self.mlp_gain(self.mlp(x)))
         return output
 
 
@@ -159,7 +106,10 @@ class Decoder(nn.Module):
                 std = module.in_features**-0.5
                 if name.endswith(("out", "head")):
                     std *= 0.0 if self.architecture.zero_init else (2 * self.architecture.layers) ** -0.5
-                nn.init.normal_(module.weight, std=std)
+                if self.architecture.orthogonal_init:
+                    nn.init.orthogonal_(module.weight, gain=std * math.sqrt(max(module.weight.shape)))
+                else:
+                    nn.init.normal_(module.weight, std=std)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
 
@@ -171,8 +121,8 @@ class Decoder(nn.Module):
         x, turns = self.embedding(tokens), None
         if self.positions is not None:
             x = x + self.positions(positions)
-        else:
-            turns = _turns(positions, architecture.width // architecture.heads)
+        elif architecture.positions == "rotary":
+            turns = rotary_turns(positions, architecture.width // architecture.heads)
         x = x * math.sqrt(architecture.width)
         for block in self.blocks:
             x = block(x, turns)

@@ -3,9 +3,16 @@
 A batch is (images, labels), and the images are bytes, shaped (images, rows, columns, channels).
 """
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
 
+from autotune.core.layout import Layout
 from autotune.techniques.base import Technique, parameter
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from autotune.techniques.stack import Stack
 
 
 class Augmentation(Technique):
@@ -46,6 +53,19 @@ class Shift(Augmentation):
         return images[each, moved(images.size(1))[:, :, None], moved(images.size(2))[:, None, :]], *rest
 
 
+def _rectangles(images: "Tensor", fraction: "float | Tensor") -> "Tensor":
+    """A mask for each image, centred anywhere and a fraction of its side across."""
+    import torch
+
+    def covered(length: int) -> torch.Tensor:
+        across = torch.as_tensor(fraction * length, device=images.device).round().clamp_min(1)
+        starts = torch.randint(length, (len(images), 1), device=images.device) - across // 2
+        places = torch.arange(length, device=images.device) - starts
+        return (places >= 0) & (places < across)
+
+    return covered(images.size(1))[:, :, None, None] & covered(images.size(2))[:, None, :, None]
+
+
 class Cutout(Augmentation):
     """Grey out a random rectangle of each image, a fraction of its side across. It pays only over many epochs."""
 
@@ -53,18 +73,55 @@ class Cutout(Augmentation):
     fraction: float = parameter(0.3, 0.001, 0.9)
 
     def augment(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
-        import torch
-
         images, *rest = batch
+        return images.masked_fill(_rectangles(images, self.fraction), 128), *rest
 
-        def covered(length: int) -> torch.Tensor:
-            across = max(1, round(self.fraction * length))
-            starts = torch.randint(length, (len(images), 1), device=images.device) - across // 2
-            places = torch.arange(length, device=images.device) - starts
-            return (places >= 0) & (places < across)
 
-        hidden = covered(images.size(1))[:, :, None, None] & covered(images.size(2))[:, None, :, None]
-        return images.masked_fill(hidden, 128), *rest
+class _Mixing(Augmentation, ABC):
+    """Mixes each image with the one before it. Labels become (its own, the other's, its own share)."""
+
+    searched, effect, spread = False, 0.02, 0.02
+
+    @abstractmethod
+    def mix(self, images: "Tensor", others: "Tensor") -> tuple["Tensor", "Tensor"]:
+        """The mixed images, and the share of each that is its own."""
+
+    def conflict(self, stack: "Stack", layout: Layout) -> str | None:
+        return stack.rival_of(self, _Mixing)
+
+    def augment(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+        images, labels = batch
+        mixed, shares = self.mix(images, images.roll(1, 0))
+        return mixed, (labels, labels.roll(1, 0), shares)
+
+
+def _beta(alpha: float, images: "Tensor") -> "Tensor":
+    import torch
+
+    concentration = torch.full((len(images),), alpha, device=images.device)
+    return torch.distributions.Beta(concentration, concentration).sample()
+
+
+class Mixup(_Mixing):
+    """Blend pairs of images, and their labels, in a share drawn from a beta distribution."""
+
+    name = "mixup"
+    alpha: float = parameter(0.2, 0.05, 10.0)
+
+    def mix(self, images: "Tensor", others: "Tensor") -> tuple["Tensor", "Tensor"]:
+        shares = _beta(self.alpha, images)
+        return others.float().lerp(images.float(), shares[:, None, None, None]), shares
+
+
+class CutMix(_Mixing):
+    """Paste a rectangle of another image, and mix the labels by area."""
+
+    name = "cutmix"
+    alpha: float = parameter(1.0, 0.05, 10.0)
+
+    def mix(self, images: "Tensor", others: "Tensor") -> tuple["Tensor", "Tensor"]:
+        pasted = _rectangles(images, (1 - _beta(self.alpha, images)).sqrt()[:, None])
+        return others.where(pasted, images), 1 - pasted.float().mean((1, 2, 3))
 
 
 class LabelSmoothing(Augmentation):

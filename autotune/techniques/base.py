@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+
+from autotune.core.extras import missing
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +43,32 @@ def one_of(default: str, *others: str, searched: bool = False) -> str:
     return field(default=default, metadata={"options": (default, *others), "searched": searched})
 
 
+@dataclass(frozen=True)
+class Training:
+    """What one rank trains."""
+
+    weights: list[torch.Tensor]
+    """The parameters and buffers that training changes."""
+    roles: Roles
+    optimizer: torch.optim.Optimizer
+    seed: int
+
+    def with_gradients(self, *roles: str) -> Iterator[Any]:
+        return (weight for role in roles for weight in self.roles.get(role, ()) if weight.grad is not None)
+
+
+@dataclass(frozen=True)
+class Follower:
+    """A technique's part in one run. Autograd is off in all three."""
+
+    before_update: Callable[[], None] | None = None
+    """The gradients are summed over the batch, and averaged over the ranks."""
+    after_update: Callable[[float], None] | None = None
+    """It is given the fraction of the budget spent, which is 1 after the last step."""
+    finish: Callable[[], None] | None = None
+    """Before the model is saved and scored."""
+
+
 @dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
 class Technique:
@@ -66,6 +95,13 @@ class Technique:
     passes: ClassVar[float] = 0.0
     """Its cost in time that FLOPs miss: extra passes over a block's activations."""
 
+    kept_bytes: ClassVar[float] = 0.0
+    """What it keeps on every rank for each trained weight."""
+    needs_whole_weights: ClassVar[bool] = False
+    """It would be wrong on the flat shards of ZeRO, or on a part of a matrix."""
+    library: ClassVar[str | None] = None
+    """An optional module that it imports."""
+
     parameter, one_of = staticmethod(parameter), staticmethod(one_of)
 
     def __init_subclass__(cls) -> None:
@@ -73,7 +109,7 @@ class Technique:
 
     def unavailable(self, devices: Devices) -> str | None:
         """Why these devices cannot run it."""
-        return None
+        return missing(self.library) if self.library else None
 
     def conflict(self, stack: Stack, layout: Layout) -> str | None:
         """Why it would be wrong beside these techniques, in this layout."""
@@ -89,6 +125,10 @@ class Technique:
     def augment(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
         """Change a training batch, which is on the device."""
         return batch
+
+    def follow(self, training: Training) -> Follower | None:
+        """Take part in every step of one run."""
+        return None
 
     def step_flops(self, footprint: Footprint, layout: Layout) -> float:
         """Matrix operations it adds to one optimizer step, over all ranks."""

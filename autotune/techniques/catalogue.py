@@ -7,12 +7,22 @@ from dataclasses import MISSING, Field, fields
 from typing import Any
 
 from autotune.core.errors import InputError
-from autotune.techniques import augmentation, model, optimization, precision, schedules, system, tuning
+from autotune.techniques import (
+    augmentation,
+    averaging,
+    gradients,
+    model,
+    optimizers,
+    precision,
+    schedules,
+    system,
+    tuning,
+)
 from autotune.techniques.base import TRAITS, Technique
 
 CATALOGUE: dict[str, type[Technique]] = {
     entry.name: entry
-    for module in (model, tuning, augmentation, optimization, schedules, precision, system)
+    for module in (model, tuning, augmentation, optimizers, gradients, averaging, schedules, precision, system)
     for entry in vars(module).values()
     if inspect.isclass(entry) and issubclass(entry, Technique) and hasattr(entry, "name")
 }
@@ -24,6 +34,7 @@ SLOTS: dict[str, list[type[Technique]]] = {}
 SWITCHES: dict[str, type[Technique]] = {}
 PARAMETERS: dict[str, Field[Any]] = {}
 SETTING_NAMES: list[str] = []
+_WHOLE_WEIGHTS = "not with ZeRO 1 to 3, nor with tensor or expert parallelism"
 
 
 def _index() -> None:
@@ -79,6 +90,7 @@ def describe(entry: type[Technique]) -> dict[str, Any]:
         "searched_by_default": entry.searched,
         "summary": inspect.getdoc(entry),
         "needs": [TRAITS.get(need, need) for need in entry.needs if need != "trainer"],
+        "limits": [_WHOLE_WEIGHTS] * entry.needs_whole_weights + [f"needs {entry.library}"] * bool(entry.library),
         "set": list(entry.settings) if entry.always else [selector],
         "parameters": {
             f"{entry.name}.{field.name}": {"default": field.default, **field.metadata} for field in fields(entry)

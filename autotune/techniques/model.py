@@ -1,10 +1,14 @@
 """Techniques that shape the model."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from autotune.core.layout import Layout
 from autotune.nn.architecture import Architecture
-from autotune.techniques.base import Technique
+from autotune.techniques.base import Technique, parameter
+
+if TYPE_CHECKING:
+    from autotune.techniques.stack import Stack
 
 
 class Size(Technique):
@@ -104,6 +108,40 @@ class LearnedPositions(BlockChange):
     changes: ClassVar = {"positions": "learned"}
 
 
+class Alibi(BlockChange):
+    """Lower each attention score in proportion to distance, at a slope for each head. Not with layout.tp or sp."""
+
+    name, slot, searched, effect, spread = "alibi", "positions", False, 0.01, 0.015
+    changes: ClassVar = {"positions": "alibi"}
+
+
+class GroupedQueries(BlockChange):
+    """Let several query heads share one key and value head. A group is lowered until it divides the heads."""
+
+    name, searched = "grouped_queries", False
+    group: int = parameter(4, 2, 128)
+
+    def shape(self, architecture: Architecture) -> Architecture:
+        return replace(architecture, query_group=self.group)
+
+
+class SlidingWindow(BlockChange):
+    """Let each position see only the latest few. It saves work on sequences over twice that long."""
+
+    name, searched = "sliding_window", False
+    tokens: int = parameter(256, 2, 100_000)
+
+    def shape(self, architecture: Architecture) -> Architecture:
+        return replace(architecture, window=self.tokens)
+
+
+class ShortConvolution(BlockChange):
+    """Primer's depthwise convolution over three positions of queries, keys and values. Not with layout.tp or sp."""
+
+    name, searched, passes = "short_convolution", False, 6.0
+    changes: ClassVar = {"short_convolution": True}
+
+
 class TiedEmbeddings(BlockChange):
     """Share one matrix between the input embedding and the output layer."""
 
@@ -123,3 +161,25 @@ class ZeroInit(BlockChange):
 
     name, in_formula, effect = "zero_init", True, -0.005
     changes: ClassVar = {"zero_init": True}
+
+
+class LayerScale(BlockChange):
+    """Scale each sub-layer's output by a learnt gain for each channel. Starting at zero, it acts as ReZero does."""
+
+    name, searched, passes = "layer_scale", False, 1.0
+    start: float = parameter(0.1, 0.0, 1.0)
+
+    def shape(self, architecture: Architecture) -> Architecture:
+        return replace(architecture, layer_scale=self.start)
+
+    def conflict(self, stack: "Stack", layout: Layout) -> str | None:
+        if not self.start and "zero_init" in stack:
+            return "with gains and outputs both at zero, no block would ever learn; set zero_init=false"
+        return None
+
+
+class OrthogonalInit(BlockChange):
+    """Start each matrix orthogonal, with entries of the usual size."""
+
+    name, searched = "orthogonal_init", False
+    changes: ClassVar = {"orthogonal_init": True}

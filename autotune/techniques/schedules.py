@@ -5,6 +5,10 @@ import math
 from autotune.techniques.base import Technique, parameter
 
 
+def _half_cosine(part: float) -> float:
+    return (1 + math.cos(math.pi * part)) / 2
+
+
 class BatchSize(Technique):
     """Tokens in one optimizer step: fewer give more steps, more use the devices better."""
 
@@ -46,4 +50,57 @@ class Cosine(Technique):
     name, family, slot, effect, spread = "cosine", "budget", "schedule", 0.007, 0.004
 
     def lr_factor(self, spent: float) -> float:
-        return (1 + math.cos(math.pi * spent)) / 2
+        return _half_cosine(spent)
+
+
+class _OtherSchedule(Technique):
+    family, slot, searched, effect, spread = "budget", "schedule", False, 0.01, 0.01
+
+
+class Constant(_OtherSchedule):
+    """Never lower the learning rate. For use with an average of the weights."""
+
+    name, effect = "constant", 0.05
+
+
+class OneCycle(_OtherSchedule):
+    """Rise from a 25th of the learning rate and fall to zero, each along half a cosine. Momentum does not cycle."""
+
+    name = "one_cycle"
+    rise: float = parameter(0.3, 0.01, 0.9)
+
+    def lr_factor(self, spent: float) -> float:
+        if spent < self.rise:
+            return 1 - 0.96 * _half_cosine(spent / self.rise)
+        return _half_cosine((spent - self.rise) / (1 - self.rise))
+
+
+class Restarts(_OtherSchedule):
+    """Several cosine decays, each twice as long as the one before and each from the full learning rate."""
+
+    name = "restarts"
+    cycles: int = parameter(3, 2, 20)
+
+    def lr_factor(self, spent: float) -> float:
+        elapsed = 1 + spent * (2**self.cycles - 1)  # in first cycles, so that each cycle starts at a power of two
+        start = 2 ** min(self.cycles - 1, math.floor(math.log2(elapsed)))
+        return _half_cosine(elapsed / start - 1)
+
+
+class Rex(_OtherSchedule):
+    """The reflected exponential: it stays above a linear decay, and drops faster at the end."""
+
+    name, effect = "rex", 0.002
+
+    def lr_factor(self, spent: float) -> float:
+        return (1 - spent) / (1 - spent / 2)
+
+
+class ElasticSteps(_OtherSchedule):
+    """Halve the learning rate each time that the budget left shrinks by a fixed ratio."""
+
+    name = "elastic_steps"
+    ratio: float = parameter(0.5, 0.1, 0.95)
+
+    def lr_factor(self, spent: float) -> float:
+        return 0.5 ** math.floor(math.log(1 - spent, self.ratio)) if spent < 1 else 0.0

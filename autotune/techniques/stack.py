@@ -11,7 +11,7 @@ from autotune.core.errors import InputError, unknown
 from autotune.core.layout import Layout, Split
 from autotune.nn.architecture import Architecture
 from autotune.nn.footprint import Footprint
-from autotune.techniques.base import Optimizer, Precision, Technique
+from autotune.techniques.base import Follower, Optimizer, Precision, Technique, Training
 from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES, lacking
 from autotune.techniques.precision import Fp32
 
@@ -72,7 +72,7 @@ def formula_settings(traits: Collection[str]) -> dict[str, Value]:
 class Stack:
     techniques: tuple[Technique, ...]
     off: tuple[str, ...] = ()
-    """Switches that could have been on."""
+    """Switches that a search could have turned on."""
 
     @classmethod
     def of(cls, settings: Mapping[str, Value]) -> "Stack":
@@ -82,7 +82,8 @@ class Stack:
             if entry.always or (settings.get(entry.slot) == name if entry.slot else settings.get(name)):
                 own = {field.name: settings.get(f"{name}.{field.name}", field.default) for field in fields(entry)}
                 chosen.append(entry(**own))
-        return cls(tuple(chosen), tuple(name for name in SWITCHES if not settings.get(name, True)))
+        usual = (name for name, entry in SWITCHES.items() if entry.searched or entry.in_formula)
+        return cls(tuple(chosen), tuple(name for name in usual if not settings.get(name, True)))
 
     def settings(self) -> dict[str, Value]:
         """Every slot and switch, and the parameters of what is in use."""
@@ -112,6 +113,19 @@ class Stack:
     def passes(self) -> float:
         return sum(technique.passes for technique in self.techniques)
 
+    @cached_property
+    def kept_bytes(self) -> float:
+        return sum(technique.kept_bytes for technique in self.techniques)
+
+    @cached_property
+    def _on_whole_weights(self) -> str | None:
+        return next((each.name for each in self.techniques if each.needs_whole_weights), None)
+
+    def rival_of(self, technique: Technique, kind: type[Technique]) -> str | None:
+        """The conflict between switches of which only one may be on."""
+        others = (each.name for each in self.techniques if isinstance(each, kind) and each is not technique)
+        return next((f"{name} does the same job; turn one of the two off" for name in others), None)
+
     def unavailable(self, devices: Devices) -> str | None:
         reasons = ((each.name, each.unavailable(devices)) for each in self.techniques)
         return next((f"{name} cannot run on {devices.describe()}: {why}" for name, why in reasons if why), None)
@@ -119,6 +133,8 @@ class Stack:
     def conflict(self, layout: Layout) -> str | None:
         if layout.split != Split() and (own := next((each for each in self.adapting if each.name in OWN), None)):
             return f"{own.name} changes the model, so that cannot be split; set layout.tp, pp, sp and ep to 1"
+        if self._on_whole_weights and (layout.zero or layout.tp > 1 or layout.ep > 1):
+            return f"{self._on_whole_weights} needs whole weights; set layout.zero to 0, and layout.tp and ep to 1"
         reasons = ((each.name, each.conflict(self, layout)) for each in self._hooking("conflict"))
         return next((f"{name} cannot be used like this: {why}" for name, why in reasons if why), None)
 
@@ -152,6 +168,9 @@ class Stack:
         for technique in self.techniques:
             batch = technique.augment(batch)
         return batch
+
+    def followers(self, training: Training) -> list[Follower]:
+        return [follower for technique in self._hooking("follow") if (follower := technique.follow(training))]
 
     def step_flops(self, footprint: Footprint, layout: Layout) -> float:
         return sum(technique.step_flops(footprint, layout) for technique in self._hooking("step_flops"))

@@ -17,7 +17,9 @@ from autotune.data.cache import cache_folder
 from autotune.nn.muon import Muon
 from autotune.recipe.model import Recipe
 from autotune.tasks.base import Batch, Subject
+from autotune.techniques.base import Training
 from autotune.trainer import deepspeed_private
+from autotune.trainer.followers import Followers
 from autotune.trainer.mesh import Mesh
 from autotune.trainer.pipeline import Stage
 from autotune.trainer.placement import Placement
@@ -35,6 +37,7 @@ class Engine:
     stage: Stage | None
     changing_names: list[str]
     """The parameters and buffers that training changes."""
+    followers: Followers
 
     @property
     def device(self) -> torch.device:
@@ -99,7 +102,8 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Itera
         mesh = Mesh(layout)
         placement = Placement(recipe, subject, mesh, device, config)
         model, stage = placement.model, placement.stage
-        changing, optimizer = _changing_names(model), optimizer_for(recipe, subject, model)
+        changing, roles = _changing_names(model), subject.roles(model)
+        optimizer = optimizer_for(recipe, subject, model)
         if stage:
             _drop_what_is_elsewhere(optimizer, stage)
         if is_muon := isinstance(optimizer, Muon):
@@ -113,7 +117,9 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Itera
             deepspeed_private.accumulate_all_groups_alike(engine)
         if layout.peers == 1 and not layout.zero:
             deepspeed_private.skip_lone_reduction(engine)
-        yield Engine(engine, model, mesh, stage, changing)
+        tensors = dict((*model.named_parameters(), *model.named_buffers()))
+        training = Training([tensors[name] for name in changing], roles, optimizer, recipe.seed)
+        yield Engine(engine, model, mesh, stage, changing, Followers(recipe.stack.followers(training), optimizer))
 
 
 def _drop_what_is_elsewhere(optimizer: torch.optim.Optimizer, stage: Stage) -> None:

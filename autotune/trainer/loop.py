@@ -33,7 +33,9 @@ def train_steps(
         loss = engine.step(batches)
         number += 1
         mean, spent = _agree(loss, pace.advance(), engine.device)
+        engine.followers.after_update(spent)
         yield Step(number, mean, spent, factor)
+    engine.followers.finish()
 
 
 def _agree(loss: float, spent: float, device: torch.device) -> tuple[float, float]:

@@ -11,7 +11,8 @@ import torch
 from deepspeed.sequence.layer import DistributedAttention
 from torch import Tensor, distributed, nn
 
-from autotune.nn.decoder import Attention, Decoder
+from autotune.nn.attention import Attention
+from autotune.nn.decoder import Decoder
 
 _BATCH, _POSITIONS, _HEADS = 0, 1, 2
 

@@ -23,14 +23,14 @@ def trained_looking(techniques):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("entry", BLOCK_CHANGES, ids=lambda entry: entry.name)
 def test_no_position_sees_the_future(entry, fused):
-    model = trained_looking(selecting(entry) | {"fused_attention": fused})
+    model = trained_looking(selecting(entry) | {"fused_attention": fused, "sliding_window.tokens": 5})
     tokens = torch.randint(256, (2, 16))
     for position in (1, 9, 15):
         changed = tokens.clone()
         changed[:, position] = (changed[:, position] + 1) % 256
         before, after = model(tokens), model(changed)
         assert torch.equal(before[:, :position], after[:, :position])
-        assert not torch.allclose(before[:, -1], after[:, -1])
+        assert not torch.allclose(before[:, min(15, position + 1)], after[:, min(15, position + 1)])
 
 
 def test_fused_attention_changes_no_result():

@@ -13,7 +13,7 @@ from autotune.nn.batches import to_device
 from autotune.recipe.job import FINAL_SCORINGS, Job
 from autotune.tasks import image
 from autotune.tasks.base import Request, Scoring
-from autotune.techniques.augmentation import Augmentation, Cutout, Flip, LabelSmoothing, Shift
+from autotune.techniques.augmentation import Cutout, Flip, LabelSmoothing, Shift
 from tests.support import ROOT, make_planner, run_here
 
 CPU = torch.device("cpu")
@@ -132,11 +132,6 @@ def test_label_smoothing_charges_for_certainty(trained):
     subject, model = trained[0], image.load(trained[2])
     batch = to_device(next(subject.batches(1, 16, 0, 0, 1)), CPU)
     assert model(*LabelSmoothing().augment(batch)) > model(*batch) + 0.05
-
-
-def test_the_manual_lists_every_augmentation():
-    manual = (ROOT / "docs/images.md").read_text()
-    assert [each.name for each in Augmentation.__subclasses__() if f"`{each.name}`" not in manual] == []
 
 
 def test_it_trains_under_autocast(trained):

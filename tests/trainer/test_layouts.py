@@ -85,6 +85,13 @@ def test_the_decoder(compare, decoder, stack, words):
     compare(decoder, decoder_recipe(STACKS[stack]), words)
 
 
+@pytest.mark.parametrize("words", ["tp=2 pp=2", "dp=2 sp=2 zero=2", "dp=2 tp=2 zero=1 recompute=selective"])
+def test_a_decoder_of_the_less_usual_techniques(compare, decoder, words):
+    model = {"grouped_queries": True, "grouped_queries.group": 2, "sliding_window": True, "sliding_window.tokens": 8}
+    others = {"layer_scale": True, "orthogonal_init": True, "swa": True, "swa.last": 0.6}
+    compare(decoder, decoder_recipe(STACKS["muon"] | model | others), words)
+
+
 @pytest.mark.skipif(
     not os.environ.get("AUTOTUNE_NVME"), reason="it compiles for minutes: set AUTOTUNE_NVME to a folder"
 )

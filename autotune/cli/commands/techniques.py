@@ -25,6 +25,8 @@ def command(name: str | None = None, /, *, json: JsonFlag = False) -> None:
             print(f"  {'Searched' if entry['searched_by_default'] else 'Not searched'} by default.")
             for need in entry["needs"]:
                 print(f"  Needs {need}.")
+            for limit in entry["limits"]:
+                print(f"  Limit: {limit}.")
             for selector in entry["set"]:
                 print(f"  --set {selector if '=' in selector else f'{selector}=NUMBER'}")
             for key, limits in entry["parameters"].items():

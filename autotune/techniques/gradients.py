@@ -1,0 +1,87 @@
+"""What is done to the gradient before the optimizer sees it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from autotune.techniques.base import Follower, Technique, Training, parameter
+
+if TYPE_CHECKING:
+    from autotune.core.layout import Layout
+    from autotune.techniques.stack import Stack
+
+_NOISE_DECAY = 0.55
+
+
+class NormClipping(Technique):
+    """Scale the gradient down when its norm passes a limit."""
+
+    name, family, spread, passes = "clipping", "optimization", 0.004, 0.3
+    norm: float = parameter(1.0, 1e-4, 1e4)
+
+    def deepspeed(self, layout: Layout) -> dict[str, Any]:
+        return {"gradient_clipping": self.norm}
+
+
+class _GradientChange(Technique):
+    family, searched, needs_whole_weights = "optimization", False, True
+
+    def conflict(self, stack: Stack, layout: Layout) -> str | None:
+        return "with fp16 the optimizer steps copies of the weights; set another precision" if "fp16" in stack else None
+
+
+class AdaptiveClipping(_GradientChange):
+    """Limit each row's gradient to a share of that row's own norm. The output layer is left alone."""
+
+    name, library = "adaptive_clipping", "pytorch_optimizer"
+    share: float = parameter(0.01, 1e-5, 10.0)
+
+    def follow(self, training: Training) -> Follower:
+        from pytorch_optimizer.optimizer.agc import agc
+
+        def clip() -> None:
+            for weight in training.with_gradients("matrix", "embedding", "vector"):
+                weight.grad.copy_(agc(weight, weight.grad, agc_clip_val=self.share))
+
+        return Follower(before_update=clip)
+
+
+class Centralization(_GradientChange):
+    """Take the mean out of each row of the gradient of the blocks' matrices."""
+
+    name, library = "centralization", "pytorch_optimizer"
+
+    def follow(self, training: Training) -> Follower:
+        from pytorch_optimizer.optimizer.gradient_centralization import centralize_gradient
+
+        def centralize() -> None:
+            for weight in training.with_gradients("matrix"):
+                centralize_gradient(weight.grad)
+
+        return Follower(before_update=centralize)
+
+
+class GradientNoise(_GradientChange):
+    """Add Gaussian noise to the gradient, with a variance that falls as the steps to the power of 0.55."""
+
+    name = "gradient_noise"
+    deviation: float = parameter(1e-3, 1e-8, 1.0)
+
+    def conflict(self, stack: Stack, layout: Layout) -> str | None:
+        if layout.pp > 1:
+            return "a pipeline's stages would draw different noise for a weight they share; set layout.pp=1"
+        return super().conflict(stack, layout)
+
+    def follow(self, training: Training) -> Follower:
+        import torch
+
+        # Replicas must draw the same noise, and their own generators differ.
+        generator, steps = torch.Generator(training.weights[0].device).manual_seed(training.seed), itertools.count(1)
+
+        def shake() -> None:
+            deviation = self.deviation * next(steps) ** (-_NOISE_DECAY / 2)
+            for weight in training.with_gradients(*training.roles):
+                weight.grad.add_(torch.empty_like(weight.grad).normal_(std=deviation, generator=generator))
+
+        return Follower(before_update=shake)

@@ -1,0 +1,63 @@
+"""Writes docs/techniques.md from the catalogue.
+
+python -m reports.techniques.page
+"""
+
+from pathlib import Path
+from typing import Any
+
+from autotune.techniques.catalogue import CATALOGUE, OWN, describe
+
+INTRODUCTION = """\
+# Techniques
+
+Written by `python -m reports.techniques.page`; `autotune techniques NAME` shows the same. Use one with `--set`, or
+list it in a [space](settings.md) to have it searched. A combination that would be wrong is refused, with its reason.
+
+Those that are not searched by default have no measured effect yet, and their starting rates are rules of thumb.
+`pytorch_optimizer` and `schedulefree` come with the extra `optimizers`, and `bitsandbytes` with `quantised`.
+"""
+ELSEWHERE = {
+    "K-FAC, Shampoo": "`soap`",
+    "FSDP": "`zero`, at stage 3",
+    "Megatron-LM": "`tensor_parallel` with `pipeline_parallel`",
+    "ReZero": "`layer_scale`, starting at 0",
+    "Random erasing": "`cutout`",
+    "Dataset distillation": "None; `--data` takes weights for its sources",
+    "2:4 sparsity": "None; `fp8` is the other way to faster products",
+}
+
+
+def row(entry: dict[str, Any]) -> str:
+    def setting(name: str, about: dict[str, Any]) -> str:
+        allowed = ", ".join(about.get("options", ())) or f"{about['low']:g} to {about['high']:g}"
+        return f"`{name}` = {about['default']} ({allowed})"
+
+    limits = [f"needs {each}" for each in entry["needs"]] + entry["limits"]
+    cells = (
+        f"`{entry['name']}`",
+        " ".join(entry["summary"].split()),
+        "; ".join([*(f"`{each}`" for each in entry["set"]), *(setting(*each) for each in entry["parameters"].items())]),
+        "; ".join(limits),
+        "yes" if entry["searched_by_default"] else "no",
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def page() -> str:
+    entries = [describe(entry) for name, entry in CATALOGUE.items() if name not in OWN]
+    lines = [INTRODUCTION]
+    for family in dict.fromkeys(entry["family"] for entry in entries):
+        lines += [
+            f"## {family.capitalize()}",
+            "",
+            "| Name | Purpose | Settings | Limits | Searched |",
+            "|---" * 5 + "|",
+        ]
+        lines += [*(row(entry) for entry in entries if entry["family"] == family), ""]
+    lines += ["## Methods with no entry", "", "| Method | Nearest here |", "|---|---|"]
+    return "\n".join([*lines, *(f"| {method} | {nearest} |" for method, nearest in ELSEWHERE.items()), ""])
+
+
+if __name__ == "__main__":
+    (Path(__file__).parents[2] / "docs/techniques.md").write_text(page())

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from pytorch_optimizer import REXScheduler
+from torch.optim import lr_scheduler
+
+from autotune.techniques.catalogue import CATALOGUE
+
+STEPS = 700
+
+
+def ours(name):
+    return [CATALOGUE[name]().lr_factor(step / STEPS) for step in range(STEPS)]
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("cosine", lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, STEPS)),
+        ("linear", lambda optimizer: lr_scheduler.LinearLR(optimizer, 1.0, 0.0, STEPS)),
+        ("restarts", lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, STEPS // 7, 2)),
+        ("one_cycle", lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1.0, STEPS + 1, cycle_momentum=False)),
+        ("rex", lambda optimizer: REXScheduler(optimizer, STEPS, max_lr=1.0)),
+    ],
+)
+def test_it_is_the_librarys_schedule(name, reference):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler, theirs = reference(optimizer), []
+    for _ in range(STEPS):
+        before = optimizer.param_groups[0]["lr"]
+        optimizer.step()
+        scheduler.step()
+        theirs.append(optimizer.param_groups[0]["lr"] if name == "rex" else before)  # that one is stepped first
+    assert ours(name) == pytest.approx(theirs, abs=0.01)
+
+
+def test_elastic_steps_halve_the_rate_whenever_half_of_what_was_left_is_gone():
+    factors = [CATALOGUE["elastic_steps"]().lr_factor(spent) for spent in (0, 0.49, 0.51, 0.74, 0.76, 0.9)]
+    assert factors == [1, 1, 0.5, 0.5, 0.25, 0.125]
+
+
+@pytest.mark.parametrize("name", [name for name, entry in CATALOGUE.items() if entry.slot == "schedule"])
+def test_it_reaches_the_peak_and_all_but_the_constant_end_at_zero(name):
+    assert max(ours(name)) == pytest.approx(1)
+    assert CATALOGUE[name]().lr_factor(1.0) == (name == "constant")
