@@ -31,7 +31,7 @@ BOOKS = Path(__file__).parents[3] / "shared/data/text/books"
 DOCUMENT_BYTES = 6000
 FILE_BYTES = 20_000_000
 BATCH_SIZES = (256, 1024, 4096)
-BASELINE_BYTES = 34_000_000
+BASELINE_BYTES, BASELINE_PASSES = 34_000_000, 3
 # What a run does from the start of its process until it has tokens for its first trial.
 _START_A_RUN = """
 import os, sys, time, pathlib
@@ -98,13 +98,16 @@ def measure(command: list[str], cache: Path) -> Measured:
 def tokenizer_alone(folder: Path, lines: list[str]) -> float:
     """Bytes a second, on text that is already in memory, at the best of several batch sizes."""
     tokenizer, texts = Tokenizer.from_file(str(folder / "tokenizer.json")), list(documents(lines, BASELINE_BYTES))
-    speeds = []
-    for batch in BATCH_SIZES:
+
+    def seconds(batch: int, documents: list[str]) -> float:
         began = time.monotonic()
-        for start in range(0, len(texts), batch):
-            tokenizer.encode_batch_fast(texts[start : start + batch], add_special_tokens=False)
-        speeds.append(BASELINE_BYTES / (time.monotonic() - began))
-    return max(speeds)
+        for start in range(0, len(documents), batch):
+            tokenizer.encode_batch_fast(documents[start : start + batch], add_special_tokens=False)
+        return time.monotonic() - began
+
+    # The winner is timed afresh, since the least of several noisy timings is too low.
+    best = min(BATCH_SIZES, key=lambda batch: seconds(batch, texts[: max(BATCH_SIZES)]))
+    return BASELINE_PASSES * BASELINE_BYTES / seconds(best, BASELINE_PASSES * texts)
 
 
 def row(lines: list[str], size: int, form: str) -> str:
@@ -157,7 +160,8 @@ def main() -> None:
         *rows,
         "",
         "- *Tokenizer alone* is `encode_batch_fast` on all cores, on text already in memory, with its ids not even",
-        f"  read: the best of batches of {', '.join(map(str, BATCH_SIZES))} documents.",
+        f"  read: the best of batches of {', '.join(map(str, BATCH_SIZES))} documents, timed afresh on "
+        f"{BASELINE_PASSES * BASELINE_BYTES / 1e6:.0f} MB.",
         "- *A run starts after* is the time from the start of a process with a time budget and an empty cache to its",
         "  first training batch, without starting workers.",
         "- The files had just been written, so they were read from the page cache.",
