@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # Stopping Ray and leaving Python, on a machine that may be busy.
 _EXIT_SECONDS = {"cpu": 1.6, "cuda": 5.0}
+# A machine that is slow to start is slow to stop.
+_EXIT_SHARE_OF_START_UP, _MOST_EXIT_FACTOR = 0.15, 2.5
 _SLACK_SECONDS = 0.6
 _SLACK_SHARE = 0.002
 
@@ -96,6 +98,10 @@ class Run:
 
     def wait_for(self, pool: "Pool") -> None:
         pool.wait_until_warm(self.ledger.left - self.closing if self.timed else None)
+        if self.timed:
+            usual = _EXIT_SECONDS[self.devices.kind]
+            foreseen = _EXIT_SHARE_OF_START_UP * self.ledger.by_phase().get("start-up", 0.0)
+            self._exit_seconds = min(max(usual, foreseen), _MOST_EXIT_FACTOR * usual)
 
     def run_job(self, pool: "Pool", job: Job, seconds: float | None = None, last: bool = False) -> Outcome:
         """Under a time budget no job outlasts the budget, whatever `seconds` it is given."""

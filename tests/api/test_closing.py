@@ -1,0 +1,17 @@
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from autotune.api.request import Allowances
+from autotune.api.run import Run
+from autotune.core.devices import Devices
+
+
+@pytest.mark.parametrize(("start_up", "more"), [(5, 0.0), (20, 1.4), (500, 2.4)])
+def test_a_machine_that_was_slow_to_start_is_given_longer_to_stop(tmp_path, start_up, more):
+    devices = Devices(2)
+    run = Run(Allowances.read("1h", None, devices), devices, tmp_path / "run", time.monotonic() - start_up, True)
+    usual = run.closing
+    run.wait_for(SimpleNamespace(wait_until_warm=lambda seconds: None))
+    assert run.closing - usual == pytest.approx(more, abs=0.3)
