@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from autotune.data.background import writing_in_background
 from autotune.data.corpus import Corpus
 from autotune.data.omissions import describe
+from autotune.data.order import even_sample
 from autotune.data.shards import CORPUS_FILE, Progress, extend, train_file
 from autotune.data.stream import group_around, group_of, strand_of, window_start
 from autotune.data.token_files import Stretch, Tape
@@ -24,6 +25,7 @@ IGNORED = -100
 """The target that torch's cross-entropy passes over."""
 
 _SPARE_SHARE = 0.01
+_COUNTED_PLACES, _COUNTED_TOKENS = 512, 2048
 
 Pair = tuple[NDArray[np.int64], NDArray[np.int64]]
 
@@ -67,6 +69,13 @@ class HeldOut:
         padding = (0, self.padded_tokens(seq_len) - len(self))
         inputs, targets = np.pad(self.inputs, padding), np.pad(self.targets, padding, constant_values=IGNORED)
         return inputs.reshape(-1, seq_len), targets.reshape(-1, seq_len)
+
+
+class Ranking(NamedTuple):
+    ids: NDArray[np.intp]
+    """The commonest first."""
+    shares_from: NDArray[np.float64]
+    """Of the training text, the share of the tokens from each rank on. The last is zero."""
 
 
 class TokenStore:
@@ -150,6 +159,18 @@ class TokenStore:
         wanted = [tokens if index == strand else 0 for index in range(len(self.shares))]
         written = extend(self.folder, lambda: wanted).strands[strand].tokens
         return Tape([Stretch(str(train_file(self._home, strand)), self._meta["dtype"], 0, written)])
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        """From a sample of the tokens that were ready first, so it is the same in every process."""
+        shares = np.zeros(self.vocab_size)
+        for strand, (about, share) in enumerate(zip(self._strands, self.shares, strict=True)):
+            tape, length = self.tape(strand, about["first_group"]), min(_COUNTED_TOKENS, about["first_group"])
+            places = even_sample(about["first_group"] // length, _COUNTED_PLACES)
+            ids = np.concatenate([tape.read_checked(place * length, length, self.vocab_size) for place in places])
+            shares += share * np.bincount(ids, minlength=self.vocab_size) / len(ids)
+        order = np.argsort(-shares, kind="stable")
+        return Ranking(order, np.append(shares[order][::-1].cumsum()[::-1], 0.0))
 
     @cached_property
     def held_out(self) -> dict[str, HeldOut]:

@@ -5,6 +5,8 @@ import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from autotune.core.errors import InputError
 from autotune.core.textfile import read_text
+from autotune.data.phrasebook import Phrasebook
 
 BYTES = "bytes"
 END_TOKEN = "<|endoftext|>"
@@ -36,24 +39,30 @@ class Vocabulary:
     def size(self) -> int:
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
-    def encode(self, texts: Sequence[bytes]) -> list[NDArray[np.integer]]:
+    @cached_property
+    def _phrasebook(self) -> Phrasebook | None:
+        return Phrasebook(self.tokenizer) if Phrasebook.suits(self.tokenizer) else None
+
+    def _ids(self, texts: Sequence[bytes]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        """All the ids, and where each text's start, with their count last."""
         if self.is_bytes:
-            return [np.frombuffer(text, np.uint8) for text in texts]
-        encoded = self.tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
-        return [np.array(each.ids, np.uint32) for each in encoded]
+            return np.frombuffer(b"".join(texts), np.uint8).astype(np.uint16), np.cumsum([0, *map(len, texts)])
+        if self._phrasebook:
+            return self._phrasebook.encode(texts)
+        ids, starts = array("I"), [0]
+        for each in self.tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False):
+            ids.fromlist(each.ids)
+            starts.append(len(ids))
+        return np.asarray(ids), np.array(starts)
+
+    def encode(self, texts: Sequence[bytes]) -> list[NDArray[np.integer]]:
+        ids, starts = self._ids(texts)
+        return [ids[start:end] for start, end in pairwise(starts.tolist())]
 
     def encode_joined(self, texts: Sequence[bytes], starts_document: Sequence[bool]) -> NDArray[np.integer]:
         """One run of ids, with an end token before each text that starts a document."""
-        if self.is_bytes:
-            starts = np.cumsum([0, *map(len, texts)])[:-1][np.array(starts_document, bool)]
-            return np.insert(np.frombuffer(b"".join(texts), np.uint8).astype(np.uint16), starts, self.end_id)
-        ids = array("I")
-        encoded = self.tokenizer.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
-        for each, starts_one in zip(encoded, starts_document, strict=True):
-            if starts_one:
-                ids.append(self.end_id)
-            ids.fromlist(each.ids)
-        return np.asarray(ids)
+        ids, starts = self._ids(texts)
+        return np.insert(ids, starts[:-1][np.array(starts_document, bool)], self.end_id)
 
     def spell(self, ids: NDArray[np.integer]) -> bytes:
         return ids.astype(np.uint8).tobytes() if self.is_bytes else self.decode(ids.tolist()).encode()

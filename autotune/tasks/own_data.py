@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from autotune.core.errors import InputError, unknown
-from autotune.data.order import drawn
+from autotune.data.order import drawn_from
 from autotune.tasks.base import ENDLESS
 from autotune.tasks.user_task import Task, named_by, overrides
 
@@ -25,17 +26,17 @@ _READ_AT_ONCE = 64
 class Rows:
     """Some rows of a dataset that can be indexed."""
 
-    def __init__(self, dataset: Any, indices: Sequence[int] | None = None) -> None:
-        self.dataset, self.indices = dataset, range(len(dataset)) if indices is None else indices
+    def __init__(self, dataset: Any, indices: NDArray[np.int64] | None = None) -> None:
+        self.dataset, self._indices = dataset, indices
 
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self.dataset if self._indices is None else self._indices)
 
-    def batch(self, positions: Sequence[int], task: Task) -> Any:
-        indices = [int(self.indices[position]) for position in positions]
+    def batch(self, positions: Sequence[int] | NDArray[np.int64], task: Task) -> Any:
+        chosen = np.asarray(positions) if self._indices is None else self._indices[positions]
         if type(self.dataset) is TensorDataset and not overrides(task, "collate"):
-            return [tensor[indices] for tensor in self.dataset.tensors]
-        at_once = getattr(self.dataset, "__getitems__", None)
+            return [tensor[torch.from_numpy(chosen)] for tensor in self.dataset.tensors]
+        indices, at_once = chosen.tolist(), getattr(self.dataset, "__getitems__", None)
         return task.collate(at_once(indices) if at_once else [self.dataset[index] for index in indices])
 
 
@@ -134,7 +135,7 @@ class OwnData:
         if not missing:
             return Rows(dataset)
         each = min(count // 10, max(_ENOUGH_HELD_OUT, count // 100), _MOST_HELD_OUT)
-        order: Any = np.random.default_rng(0).permutation(count)
+        order = np.random.default_rng(0).permutation(count)
         self.held_out |= {name: Rows(dataset, order[at * each : (at + 1) * each]) for at, name in enumerate(missing)}
         return Rows(dataset, order[len(missing) * each :])
 
@@ -146,7 +147,7 @@ class OwnData:
                 yield self._task.collate(list(itertools.islice(stream, rows * ranks))[rank * rows : (rank + 1) * rows])
         count = len(self._train)
         for first in itertools.count(skip + rank * rows, rows * ranks):
-            yield self._train.batch([drawn(draw, count, seed) for draw in range(first, first + rows)], self._task)
+            yield self._train.batch(drawn_from(first, rows, count, seed), self._task)
 
 
 def _as_dataset(given: Any) -> Any:

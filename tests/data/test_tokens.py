@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from autotune.core.errors import InputError
-from autotune.data.order import drawn
+from autotune.data.order import drawn, drawn_from
 from autotune.data.patience import Patience
 from autotune.data.prepare import prepare
 from autotune.data.shards import train_file
@@ -84,6 +84,12 @@ def test_a_store_is_pickled_as_its_path(store):
 @pytest.mark.parametrize("count", [1, 2, 255, 256, 1000])
 def test_an_epoch_visits_every_window_once(count):
     assert sorted(drawn(index, count, 0) for index in range(count)) == list(range(count))
+
+
+@pytest.mark.parametrize("count", [1, 10, 256, 5000, 2**40 + 3])
+@pytest.mark.parametrize(("first", "rows"), [(0, 1), (4090, 6), (4090, 4200), (2**41, 9)])
+def test_rows_drawn_together_are_those_drawn_one_by_one(count, first, rows):
+    assert drawn_from(first, rows, count, 3).tolist() == [drawn(draw, count, 3) for draw in range(first, first + rows)]
 
 
 @pytest.mark.parametrize("seed", range(10))
