@@ -10,4 +10,8 @@ zero_init: false
 optimizer: adamw
 clipping: true
 schedule: [cosine, linear]
+adaptive_softmax: false
+smeared_keys: false
+bigram_embedding: false
+value_embeddings: false
 explore: none

@@ -5,4 +5,8 @@ mlp: swiglu
 positions: rotary
 bias_free: true
 qk_norm: false
+adaptive_softmax: false
+smeared_keys: false
+bigram_embedding: false
+value_embeddings: false
 explore: none

@@ -7,12 +7,16 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 
 from autotune.core.budget import Budget
-from autotune.core.devices import Devices
+from autotune.core.devices import Devices, Gpu
 from autotune.core.journal import Journal
 from autotune.core.layout import Layout
 from autotune.core.ledger import Ledger
+from autotune.data.tokens import HeldOut, Ranking
 from autotune.recipe.model import Data, Recipe
 from autotune.search.planner import Planner
 from autotune.space.dimensions import Dimensions
@@ -44,13 +48,13 @@ def make_recipe(techniques=None, layout=None, **changes):
     return Recipe(**fields | changes)
 
 
-def as_subject(given):
+def as_subject(given, on_gpus=False):
     """A token store stands for the built-in decoder on it."""
-    return given if isinstance(given, Subject) else DecoderSubject(given)
+    return given if isinstance(given, Subject) else DecoderSubject(given, on_gpus)
 
 
 def make_planner(subject, pins=(), devices=None, timed=False, space=None):
-    subject = as_subject(subject)
+    subject = as_subject(subject, bool(devices and devices.gpus))
     dimensions = Dimensions(read_space(space, pins), subject.traits, subject.rules, subject.seq_len)
     data, formula = Data(tokenizer="bytes"), Formula(rules=subject.rules)
     return Planner(subject, data, devices or Devices(2), dimensions, formula, timed, seed=0)
@@ -95,3 +99,15 @@ def is_free(port):
     with suppress(OSError), listening(port):
         return True
     return False
+
+
+def h100s(count):
+    return Devices(8 * count, tuple(Gpu(str(index), "H100", 80e9, 9.0) for index in range(count)))
+
+
+def corpus_of(tokens, vocab_size=65536):
+    """Planning reads only a corpus's sizes."""
+    held_out = dict.fromkeys(("validation", "test"), HeldOut(*np.zeros((2, 250_000), int), 1e6))
+    ranking = Ranking(np.arange(vocab_size), np.linspace(1, 0, vocab_size + 1) ** 8)
+    sizes = {"train_tokens": int(tokens), "vocab_size": vocab_size, "held_out": held_out, "ranking": ranking}
+    return SimpleNamespace(**sizes, fingerprint="", tokenizer="")

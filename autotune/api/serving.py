@@ -43,7 +43,6 @@ def _obstacles(planner: Planner) -> list[str]:
 
 def warn_of_recipe(run: Run, recipe: Recipe) -> None:
     if kind_of(recipe.task, recipe.model.name) is DECODER and (unlike := unlike_llama(shape := recipe.architecture)):
-        other = (
-            f"It exports as transformers' {name}" if (name := model_type(shape)) else "transformers has none like it"
-        )
-        run.note(f"With {' and '.join(unlike)}, this model is no stock Llama or Qwen3. {other}.")
+        name = model_type(shape)
+        other = f". It exports as transformers' {name}" if name else ", and transformers has none like it"
+        run.note(f"With {', '.join(unlike)}, this model is no stock Llama or Qwen3{other}.")

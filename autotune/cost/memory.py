@@ -39,13 +39,15 @@ class Memory(NamedTuple):
 
 def model_bytes(footprint: Footprint) -> int:
     """On disk, with room for a large tokenizer."""
-    return 4 * footprint.trained_weights + (32 << 20)
+    return 4 * footprint.saved_weights + (32 << 20)
 
 
 def checkpoint_bytes(workload: Workload) -> float:
     """The weights twice, as a checkpoint also holds a model that loads, and the state of optimizer and techniques."""
     footprint, stack, layout = workload
-    return footprint.trained_weights * (8 + stack.optimizer.state_bytes(footprint) + stack.kept_bytes * layout.peers)
+    tables = 4 * footprint.sparse_weights * (1 + layout.peers)
+    each = 8 + stack.optimizer.state_bytes(footprint) + stack.kept_bytes * layout.peers
+    return footprint.trained_weights * each + tables
 
 
 def peak_memory(workload: Workload, runtime: Runtime = OURS) -> Memory:

@@ -23,6 +23,7 @@ _RECOMPUTED = {"none": 0.0, "selective": 1 / 3, "full": 1 / 3}
 _SELECTIVE_LAUNCHES = 1.0
 """Choosing what to keep goes through Python for every operation."""
 _ACCUMULATION_BYTES = 10
+_SPARSE_PASSES = 8
 _HOST_MEMORY_BYTES_PER_SECOND = 25e9
 _INPUT_TOKENS_PER_SECOND = 30e6
 
@@ -232,6 +233,10 @@ class _StepModel:
         halves = {0: 2, 1: 2 - self.runtime.scatters_gradients}.get(layout.zero, 0)
         gathers = [4 * self.stack.gradient_traffic(footprint, layout.peers)] * halves + [size] * (layout.zero in (1, 2))
         costs = [self._among_peers(holding, each * self.trained_share) for each in gathers]
+        rows = layout.micro_batch * layout.grad_accum * footprint.seq_len
+        if read := 4 * footprint.sparse_reads * rows * layout.dp:  # every replica applies the whole batch's
+            update += _SPARSE_PASSES * read
+            costs.append(self.peers.gather(read))
         offload = 0.0
         if layout.offload != "none":
             carried = 4 * own * (layout.grad_accum if layout.zero >= 2 else 1) + size * own
@@ -240,7 +245,6 @@ class _StepModel:
             offload, update = offload + 44 * own / _HOST_MEMORY_BYTES_PER_SECOND, 0.0
         if layout.offload == "nvme":
             offload += 24 * own / (1e9 * (hardware.nvme_gb_per_s or 1.0))
-        rows = layout.micro_batch * layout.grad_accum * footprint.seq_len
         return (
             self.workload.optimizer_flops / layout.ranks / self.rate,
             update / self.bandwidth,

@@ -1,7 +1,9 @@
 """A decoder's description and its arithmetic. Needs no torch."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from autotune.nn.footprint import Footprint
@@ -11,6 +13,7 @@ NORM_EPS = 1e-6
 TAPS = 3
 """The length of the short convolution."""
 LINEAR_CHUNK = 64
+_BAND_GROWTH = 3
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,33 @@ class Architecture:
     """The MLP's width, once it has been pruned."""
     byte_weights: bool = False
     """The blocks' matrices are saved in a byte each."""
+    first_band: int = 0
+    """If the softmax is adaptive: how many tokens are in its commonest band."""
+    smeared_keys: bool = False
+    pair_rows: int = 0
+    """The length of the table of pairs of tokens, if there is one."""
+    value_embeddings: bool = False
+
+    @property
+    def band_edges(self) -> tuple[int, ...]:
+        """The rank by frequency at which each band after the first starts."""
+        edges, edge = [], self.first_band
+        while 0 < 1.5 * edge < self.vocab_size:
+            edges.append(edge)
+            edge *= _BAND_GROWTH
+        return tuple(edges)
+
+    def _logits(self, share_from: Callable[[int], float] | None) -> float:
+        """For the mean token. `share_from` gives the text's share from a rank on; without it, Zipf's law does."""
+        if not (edges := self.band_edges):
+            return self.vocab_size
+        share = share_from or (lambda rank: 1 - math.log(rank) / math.log(self.vocab_size))
+        bands = pairwise((*edges, self.vocab_size))
+        return edges[0] + len(edges) + sum((share(start) - share(end)) * (end - start) for start, end in bands)
+
+    @property
+    def sparse_weights(self) -> int:
+        return self.pair_rows * self.width + self.value_embeddings * self.vocab_size * self.layers * self.key_width
 
     @property
     def blocks(self) -> int:
@@ -103,19 +133,21 @@ class Architecture:
         return self._matrices(self.experts)
 
     @property
-    def matrix_params(self) -> int:
-        """The weights that one token is multiplied by, in the blocks and the output layer."""
-        return self.layers * sum(map(math.prod, self._matrices(self.chosen_experts))) + self.vocab_size * self.width
+    def block_flops(self) -> int:
+        """Per token, forward. The backward pass costs twice this."""
+        return 2 * self.layers * sum(map(math.prod, self._matrices(self.chosen_experts))) + self.attention_flops
 
     @property
     def weights(self) -> int:
         tables = (2 - self.tied) * self.vocab_size + (self.seq_len if self.positions == "learned" else 0)
+        tables += len(self.band_edges)
         norm = self.width * {"layernorm": 1 + self.bias, "rmsnorm": 1, "none": 0}[self.norm]
         biases = self.bias * sum(rows for rows, _ in self._attention_layers + self._mlp_layers * (self.experts or 1))
         vectors = 2 * norm + biases + (2 * self.width // self.heads if self.qk_norm else 0)
         vectors += TAPS * (self.width + 2 * self.key_width) * self.short_convolution
-        vectors += 2 * self.width * (self.layer_scale is not None)
-        return tables * self.width + self.blocks * (sum(map(math.prod, self.block_matrices)) + vectors) + norm
+        vectors += 2 * self.width * (self.layer_scale is not None) + self.key_width * self.smeared_keys
+        block = sum(map(math.prod, self.block_matrices)) + vectors
+        return tables * self.width + self.sparse_weights + self.blocks * block + norm
 
     @property
     def attention_flops(self) -> int:
@@ -125,11 +157,6 @@ class Architecture:
         if self.linear_attention and length > LINEAR_CHUNK:
             pairs = math.ceil(length / LINEAR_CHUNK) * LINEAR_CHUNK * (LINEAR_CHUNK + self.width // self.heads)
         return math.ceil(4 * self.layers * self.width * pairs / length)
-
-    @property
-    def forward_flops(self) -> int:
-        """Per token. The backward pass costs twice this."""
-        return 2 * self.matrix_params + self.attention_flops
 
     @property
     def geometry(self) -> Geometry:
@@ -161,19 +188,25 @@ class Architecture:
 
     @property
     def footprint(self) -> Footprint:
-        head = 2 * self.vocab_size * self.width
+        return self.footprint_on(None)
+
+    def footprint_on(self, share_from: Callable[[int], float] | None) -> Footprint:
+        logits = self._logits(share_from)
+        head = round(2 * logits * self.width)
         return Footprint(
             seq_len=self.seq_len,
             weights=self.weights,
-            trained_weights=self.weights,
-            forward_flops=self.forward_flops,
-            training_flops=3 * self.forward_flops,
+            trained_weights=self.weights - self.sparse_weights,
+            sparse_weights=self.sparse_weights,
+            sparse_reads=self.width * bool(self.pair_rows) + self.value_embeddings * self.layers * self.key_width,
+            forward_flops=self.block_flops + head,
+            training_flops=3 * (self.block_flops + head),
             layers=self.layers,
             activations=self.layers * self.width,
             attention_flops=3 * self.attention_flops,
-            logits=self.vocab_size,
+            logits=logits,
             matrices=tuple(self.block_matrices) * self.blocks,
             head_flops=3 * head,
-            block_flops=self.forward_flops - head,
+            block_flops=self.block_flops,
             geometry=self.geometry,
         )

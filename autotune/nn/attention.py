@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from autotune.nn.architecture import NORM_EPS, TAPS, Architecture
+from autotune.nn.cpu_kernels import RmsNorm, rms_norm
 from autotune.nn.head import for_matmul
 from autotune.nn.linear_attention import attend_linearly
 from autotune.nn.narrowing import Channels, from_channels, to_channels
@@ -39,10 +40,10 @@ def alibi_slopes(heads: int) -> list[float]:
     return [2 ** (-4 * step / power) for step in steps]
 
 
-class _HeadNorm(nn.RMSNorm):
+class _HeadNorm(RmsNorm):
     def forward(self, x: Tensor) -> Tensor:
         """In fp32, whatever the weight is kept in."""
-        return functional.rms_norm(x, self.normalized_shape, self.weight.float(), self.eps)
+        return rms_norm(x, self.weight.float(), self.eps)
 
 
 class _ShortConvolution(nn.Module):
@@ -77,12 +78,21 @@ class Attention(nn.Module):
             _HeadNorm(self.head_size, eps=NORM_EPS) if architecture.qk_norm else nn.Identity() for _ in range(2)
         )
         self.convolutions = nn.ModuleList(map(_ShortConvolution, (width, keys, keys) * architecture.short_convolution))
+        self.smear = nn.Parameter(torch.full((keys,), 0.5)) if architecture.smeared_keys else None
 
-    def forward(self, x: Tensor, turns: Tensor | None, documents: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, turns: Tensor | None, documents: Tensor | None = None, values: Tensor | None = None
+    ) -> Tensor:
+        """`values` are added to its own."""
         x = for_matmul(x)
         parts = [to_channels(layer, x, self.channels) for layer in (self.query, self.key, self.value)]
         for index, convolve in enumerate(self.convolutions):
             parts[index] = convolve(parts[index])
+        in_use = slice(None) if self.channels is None else self.channels
+        if self.smear is not None:
+            parts[1] = parts[1].lerp(functional.pad(parts[1], (0, 0, 1, -1)), self.smear[in_use].to(parts[1].dtype))
+        if values is not None:
+            parts[2] = parts[2] + values[..., in_use].to(parts[2].dtype)
         query, key, value = (each.unflatten(-1, (-1, self.head_size)) for each in parts)
         query, key = self.query_norm(query.float()), self.key_norm(key.float())
         if turns is not None:

@@ -11,15 +11,18 @@ from torch.nn import functional
 
 from autotune.nn.architecture import NORM_EPS, Architecture
 from autotune.nn.attention import Attention, rotary_turns
+from autotune.nn.banded_head import BandedHead
+from autotune.nn.cpu_kernels import RmsNorm
 from autotune.nn.head import Head
 from autotune.nn.mlp import Experts, Mlp
+from autotune.nn.tables import SparseTable, pair_ids
 
 
 def _norm(architecture: Architecture) -> nn.Module:
     if architecture.norm == "none":
         return nn.Identity()
     if architecture.norm == "rmsnorm":
-        return nn.RMSNorm(architecture.width, eps=NORM_EPS)
+        return RmsNorm(architecture.width, eps=NORM_EPS)
     return nn.LayerNorm(architecture.width, eps=NORM_EPS, bias=architecture.bias)
 
 
@@ -43,14 +46,16 @@ class Block(nn.Module):
             for _ in range(2)
         )
 
-    def forward(self, x: Tensor, turns: Tensor | None, documents: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, turns: Tensor | None, documents: Tensor | None = None, values: Tensor | None = None
+    ) -> Tensor:
         def add(x: Tensor, branch: Tensor) -> Tensor:
             return x + (functional.dropout(branch, self.dropout, self.training) if self.dropout else branch)
 
         if self.pre_norm:
-            x = add(x, self.attention_gain(self.attention(self.attention_norm(x), turns, documents)))
+            x = add(x, self.attention_gain(self.attention(self.attention_norm(x), turns, documents, values)))
             return add(x, self.mlp_gain(self.mlp(self.mlp_norm(x))))
-        x = self.attention_norm(add(x, self.attention_gain(self.attention(x, turns, documents))))
+        x = self.attention_norm(add(x, self.attention_gain(self.attention(x, turns, documents, values))))
         output: Tensor = self.mlp_norm(add(x, self.mlp_gain(self.mlp(x))))
         return output
 
@@ -71,6 +76,11 @@ class Decoder(nn.Module):
         self.embedding = nn.Embedding(architecture.vocab_size, width)
         learned = architecture.positions == "learned"
         self.positions = nn.Embedding(architecture.seq_len, width) if learned else None
+        self.pair_table = SparseTable(architecture.pair_rows, width) if architecture.pair_rows else None
+        in_all_layers = architecture.layers * architecture.key_width
+        self.value_table = (
+            SparseTable(architecture.vocab_size, in_all_layers) if architecture.value_embeddings else None
+        )
         self.blocks = nn.ModuleList()
         for _ in range(architecture.blocks):
             self.blocks.append(block := Block(architecture))
@@ -78,7 +88,8 @@ class Decoder(nn.Module):
             if place:
                 place(block)
         self.norm = _norm(architecture)
-        self.head = Head(width, architecture.vocab_size, bias=False)
+        classes, edges = architecture.vocab_size, architecture.band_edges
+        self.head = BandedHead(width, classes, edges) if edges else Head(width, classes, bias=False)
         for name, part in self.named_children():
             if part is not self.blocks:
                 self._initialise(name, part)
@@ -146,14 +157,20 @@ class Decoder(nn.Module):
             x = x + self.positions(positions)
         elif architecture.positions == "rotary":
             turns = rotary_turns(positions, architecture.width // architecture.heads)
-        x = x * math.sqrt(architecture.width)
+        scale, learns = math.sqrt(architecture.width), self.embedding.weight.requires_grad
+        if self.pair_table is not None:
+            x = x + self.pair_table(pair_ids(tokens, architecture.pair_rows), learns)
+        x, values = x * scale, None
+        if self.value_table is not None:
+            values = (self.value_table(tokens, learns) * scale).chunk(architecture.layers, -1)
         documents = (tokens == self.end_id).cumsum(1) if architecture.document_masks else None
         imbalances: list[Tensor] = []
         self._collect_in(imbalances)
         for layer in range(self.depth or architecture.layers):
             block, gain = self.blocks[layer // architecture.uses], gains[layer] if gains else 1.0
             if gain:
-                x = block(x, turns, documents) if gain == 1 else x + gain * (block(x, turns, documents) - x)
+                after = block(x, turns, documents, *(values[layer : layer + 1] if values else ()))
+                x = after if gain == 1 else x + gain * (after - x)
         self._collect_in(None)  # a recomputed pass would add its own, and keep its whole graph alive
         output: Tensor = self.head(self.norm(x), targets, by_row=reduction == "rows", weights=weights, rivals=rivals)
         if targets is None or reduction == "sum":

@@ -43,6 +43,14 @@ class Footprint:
     """The part of `forward_flops` that is in blocks which can be recomputed."""
     geometry: Geometry | None = None
     image_plan: "Plan | None" = None
+    sparse_weights: int = 0
+    """In tables that learn apart from the optimizer. They are no part of `trained_weights`."""
+    sparse_reads: int = 0
+    """How many of those a token reads."""
+
+    @property
+    def saved_weights(self) -> int:
+        return self.trained_weights + self.sparse_weights
 
     def refuses(self, split: Split, recompute: str) -> str | None:
         """Why the model cannot be laid out like this."""

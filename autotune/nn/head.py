@@ -6,7 +6,7 @@ into gradients at once and dropped, for the same matrix operations as the plain 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -74,7 +74,7 @@ class _SummedLoss(torch.autograd.Function):
         low_hidden, low_weight = for_matmul(hidden), for_matmul(weight)
         to_hidden, chances = [], []
         to_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, column, share in _chunks(weight, cut, low_hidden, targets.clamp_min(0), shares[:, None]):
+        for rows, column, share in _chunks(weight, cut, low_hidden, targets, shares[:, None]):
             error, chance = find_error(rows @ low_weight.T, column)
             chances.append(chance)
             error, rows = error.to(rows.dtype), rows * share.to(rows.dtype)
@@ -90,6 +90,14 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         to_hidden, to_weight = ctx.saved_tensors
         return to_hidden * upstream, None if to_weight is None else to_weight * upstream, None, None, None
+
+
+class Softmax(NamedTuple):
+    rows: Tensor | None
+    """Those of the batch that it is for, if not all."""
+    matrix: Tensor
+    classes: Tensor
+    shares: Tensor
 
 
 class Head(nn.Linear):
@@ -111,20 +119,42 @@ class Head(nn.Linear):
         In training, `weights` scale each row, and `rivals` are a sample of the vocabulary to use in place of it all.
         """
         if targets is None:
-            return super().forward(input)
+            return self._logits(input)
         shares = ((targets >= 0) * (1.0 if weights is None else weights[:, None])).flatten()
-        hidden, flat = input.flatten(0, -2), targets.flatten()
+        hidden, flat = input.flatten(0, -2), targets.flatten().clamp_min(0)
         if not torch.is_grad_enabled():
-            chunks = _chunks(self.weight, self.cut, hidden, flat.clamp_min(0))
-            nats = torch.cat([self._score(*chunk) for chunk in chunks]) * shares
+            nats = self._each_loss(hidden, flat, shares)
             return nats.view(len(targets), -1).sum(1) if by_row else nats.sum()
         if rivals:
-            return (sampled_nats(hidden, self.weight, flat.clamp_min(0), *rivals) * shares).sum()
-        loss: Tensor = _SummedLoss.apply(hidden, self.weight, flat, shares, self)  # type: ignore[no-untyped-call]
+            return (sampled_nats(hidden, self.weight, flat, *rivals) * shares).sum()
+        losses = [
+            _SummedLoss.apply(_some(hidden, each.rows), each.matrix, each.classes, each.shares, self)  # type: ignore[no-untyped-call]
+            for each in self._softmaxes(flat, shares)
+        ]
+        loss: Tensor = sum(losses[1:], losses[0])
         return loss
 
-    def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = functional.linear(hidden, self.weight).float()
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden)
+
+    def _softmaxes(self, targets: Tensor, shares: Tensor) -> list[Softmax]:
+        """Those whose losses add up to the targets'."""
+        return [Softmax(None, self.weight, targets, shares)]
+
+    def _each_loss(self, hidden: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        total = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        for rows, matrix, classes, share in self._softmaxes(targets, shares):
+            chunks = _chunks(matrix, self.cut, _some(hidden, rows), classes)
+            nats = torch.cat([self._score(matrix, *each) for each in chunks]) * share
+            total = total + nats if rows is None else total.index_add(0, rows, nats)
+        return total
+
+    def _score(self, matrix: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = functional.linear(hidden, matrix).float()
         if self.cut is None:
             return functional.cross_entropy(logits, targets, reduction="none")
         return _nats(_shared_error(self.cut, logits, targets)[1])
+
+
+def _some(values: Tensor, rows: Tensor | None) -> Tensor:
+    return values if rows is None else values.index_select(0, rows)

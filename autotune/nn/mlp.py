@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from autotune.nn.architecture import Architecture
 from autotune.nn.byte_activations import kept_in_bytes
+from autotune.nn.cpu_kernels import squared_relu
 from autotune.nn.factored import Factored
 from autotune.nn.head import for_matmul
 from autotune.nn.narrowing import Channels, from_channels, to_channels
@@ -38,8 +39,7 @@ class Mlp(nn.Module):
             if self.gate is not None:
                 hidden = functional.silu(to_channels(self.gate, x, self.channels)) * hidden
             elif self.kind == "relu2":
-                hidden = functional.relu(hidden)
-                hidden = hidden * hidden  # square() would be autocast up to fp32 on a GPU
+                hidden = squared_relu(hidden)
             else:
                 hidden = functional.gelu(hidden)
             return from_channels(self.out, hidden, self.channels)

@@ -7,6 +7,7 @@ from itertools import islice, product
 from autotune.core.devices import Devices
 from autotune.core.errors import InputError, unknown
 from autotune.core.expressions import Expression
+from autotune.core.layout import Split
 from autotune.core.own_code import users_code
 from autotune.space.domains import Domain, Range
 from autotune.space.settings import is_built_in
@@ -37,6 +38,7 @@ class Dimensions:
         self.ranges = {name: each for name, each in given.items() if isinstance(each, Range)}
         self._narrowed = {name: each for name, each in given.items() if isinstance(each, tuple)}
         self._pin_owners()
+        self._extras = {name for name in rules.extras if self._leaves_room_for(name)}
         self._add_searched_parameters(given)
         self._conditions = {OWN_PREFIX + name: test for name, test in space.conditions.items()}
         self.constraints = space.constraints
@@ -74,6 +76,14 @@ class Dimensions:
             owner, wanted = selector(name)
             if wanted not in self._narrowed.get(owner, ()) and self.pins.setdefault(owner, wanted) != wanted:
                 raise InputError(f"{name} has no effect with {owner}={self.pins[owner]}. Drop one of the two.")
+
+    def _leaves_room_for(self, extra: str) -> bool:
+        entry, pins = SWITCHES[extra], self.pins
+        is_divided = pins.get("layout.zero") == 3 or any(pins.get(f"layout.{way}", 1) != 1 for way in Split._fields)
+        if (entry.needs_whole_model and is_divided) or (entry.adds_tables and "max_params" in pins):
+            return False
+        asked = [*pins.items(), *((name, each) for name, options in self._narrowed.items() for each in options)]
+        return not any(Stack.of({extra: True, name: value}).quarrel for name, value in asked if name in SETTING_NAMES)
 
     def _add_searched_parameters(self, given: Mapping[str, Domain]) -> None:
         for entry in CATALOGUE.values():
@@ -133,7 +143,7 @@ class Dimensions:
         if name in SLOTS:
             usual = [each.name for each in entries if each.name not in OWN and (each.searched or each.in_formula)]
             return (*self._rules.options.get(name, usual), *(each.name for each in entries if each.name in OWN))
-        first = entries[0].in_formula
+        first = entries[0].in_formula or name in self._extras
         return self._rules.options.get(name, (first, not first) if entries[0].searched else (first,))
 
     def choices(self, by_speed: bool = False) -> dict[str, tuple[Value, ...]]:

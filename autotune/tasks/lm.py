@@ -50,7 +50,10 @@ class DecoderSubject(TextSubject):
         self.sizes = shapes(store.vocab_size)
 
     def footprint(self, blueprint: Blueprint) -> Footprint:
-        return footprint(blueprint)
+        return architecture(blueprint).footprint_on(self._share_from)
+
+    def _share_from(self, rank: int) -> float:
+        return float(self.store.ranking.shares_from[min(rank, self.store.vocab_size)])
 
     def total_weights(self, size: AnySize) -> int:
         return total_weights(size)
@@ -67,10 +70,15 @@ class DecoderSubject(TextSubject):
             return blueprint.stack.adapt(self._decoder(blueprint))
 
     def _decoder(self, blueprint: Blueprint, place: Place | None = None) -> torch.nn.Module:
+        import torch
+
+        from autotune.nn.banded_head import BandedHead
         from autotune.nn.decoder import Decoder
 
         decoder = Decoder(architecture(blueprint), place)
         decoder.end_id = self.store.end_id
+        if isinstance(decoder.head, BandedHead):
+            decoder.head.by_frequency[: self.store.vocab_size] = torch.from_numpy(self.store.ranking.ids)
         return decoder
 
     def build_in_parts(self, blueprint: Blueprint, device: torch.device, place: Place) -> torch.nn.Module:

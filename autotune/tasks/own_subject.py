@@ -41,6 +41,8 @@ class OwnRules(ExampleRules):
     # AdamW suits any model; Muon often wins, but has to show it. bf16 would round a regression's outputs.
     options: Mapping[str, tuple[Value, ...]] = {"optimizer": ("adamw", "muon"), "precision": ("fp32", "tf32")}
     effects: Mapping[str, tuple[float, float]] = {"adamw": (0.01, 0.01), "muon": (0.0, 0.04)}
+    # Where no norm follows a matrix, decay shrinks what the model computes, and not only the length of its steps.
+    weight_decay = f"0.1 * {ExampleRules.weight_decay}"
 
     def most_params(self, unique_tokens: float) -> float:
         return 20 * unique_tokens

@@ -42,6 +42,8 @@ class Rules:
     """How far the best values may stand from these rules, relative to pretraining on text."""
     spare_search = 0.0
     """The most that a search takes of a budget which the data cannot use, in final runs."""
+    extras: tuple[str, ...] = ()
+    """Switches that the formula turns on, unless the space rules them out."""
     rate_differs_by = "optimizer"
     """The slot whose entries each have their own best rate."""
     options: Mapping[str, tuple[Value, ...]] = MappingProxyType({})

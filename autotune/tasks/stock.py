@@ -17,6 +17,10 @@ def unlike_llama(shape: Architecture) -> list[str]:
         "fixup": shape.norm == "none",
         "short_convolution": shape.short_convolution,
         "linear_attention": shape.linear_attention,
+        "adaptive_softmax": shape.first_band,
+        "smeared_keys": shape.smeared_keys,
+        "bigram_embedding": shape.pair_rows,
+        "value_embeddings": shape.value_embeddings,
         "experts": shape.experts,
         "learned positions": shape.positions == "learned",
         "alibi": shape.positions == "alibi",
@@ -61,5 +65,15 @@ class ServedRules(Rules):
     )
 
 
+class CpuRules(Rules):
+    """Where arithmetic is dear and memory cheap."""
+
+    extras = tuple(name for name, entry in SWITCHES.items() if entry.in_cpu_formula)
+    # The tables hold what a model would otherwise need width for, so it is half as large.
+    params = "tokens / min(28, max(3, 20 * (tokens / 2e6) ** 0.5))"
+    # However few its tokens, a step pays for Adam on the whole vocabulary.
+    batch_tokens = "max(512, 0.77 * tokens ** 0.571, min(1536, tokens / 64))"
+
+
 def decoder_rules(on_gpus: bool) -> Rules:
-    return ServedRules() if on_gpus else Rules()
+    return ServedRules() if on_gpus else CpuRules()

@@ -79,6 +79,10 @@ class Technique:
     settings: ClassVar[tuple[str, ...]] = ()
     """Recipe settings that an always-on technique acts through."""
     in_formula: ClassVar[bool] = False
+    in_cpu_formula: ClassVar[bool] = False
+    """The formula adds it on CPUs, unless the space rules it out."""
+    adds_tables: ClassVar[bool] = False
+    """It multiplies a model's weights, so the formula leaves it out where they are capped."""
     searched: ClassVar[bool] = True
     chosen_by_speed: ClassVar[bool] = False
     effect: ClassVar[float] = 0.0
@@ -112,7 +116,7 @@ class Technique:
     @classmethod
     def is_further(cls) -> bool:
         """Whether it is beyond the first entries, which every search has."""
-        return not (cls.always or cls.searched or cls.in_formula or cls.chosen_by_speed)
+        return not (cls.always or cls.searched or cls.in_formula or cls.in_cpu_formula or cls.chosen_by_speed)
 
     def unavailable(self, devices: Devices) -> str | None:
         """Why these devices cannot run it."""

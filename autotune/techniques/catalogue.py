@@ -13,7 +13,7 @@ from autotune.techniques.measured import measurements
 from autotune.techniques.sources import SOURCES
 
 _MODULES = (
-    *("model", "layers", "vision", "tuning"),
+    *("model", "layers", "lookups", "vision", "tuning"),
     # A batch passes through these in turn. Images are remembered as they came, and scored as they are trained on.
     *("order", "ramps", "remembered", "augmentation", "words", "pictures", "selection"),
     # So does a gradient. At the end, an average is taken before the model is cut down.
@@ -104,6 +104,7 @@ def describe(entry: type[Technique]) -> dict[str, Any]:
         "name": entry.name,
         "family": entry.family,
         "searched_by_default": entry.searched,
+        "in_cpu_formula": entry.in_cpu_formula,
         "summary": inspect.getdoc(entry),
         "needs": [TRAITS.get(need, need) for need in entry.needs if need != "trainer"],
         "limits": list(_limits(entry)),

@@ -84,7 +84,7 @@ class Stack:
             if entry.always or (settings.get(entry.slot) == name if entry.slot else settings.get(name)):
                 own = {field.name: settings.get(f"{name}.{field.name}", field.default) for field in fields(entry)}
                 chosen.append(entry(**own))
-        usual = (name for name, entry in SWITCHES.items() if entry.searched or entry.in_formula)
+        usual = (name for name, entry in SWITCHES.items() if entry.searched or entry.in_formula or entry.in_cpu_formula)
         return cls(tuple(chosen), tuple(name for name in usual if not settings.get(name, True)))
 
     def settings(self) -> dict[str, Value]:
@@ -132,7 +132,7 @@ class Stack:
         return next((each.name for each in self.techniques if each.needs_whole_model), None)
 
     @cached_property
-    def _quarrel(self) -> str | None:
+    def quarrel(self) -> str | None:
         for one, other in permutations([each for each in self.techniques if not each.always], 2):
             reasons = {**({one.niche: "they do the same job"} if one.niche else {}), **one.excludes}
             if reason := reasons.get(other.name) or reasons.get(other.niche or ""):
@@ -144,8 +144,8 @@ class Stack:
         return next((f"{name} cannot run on {devices.describe()}: {why}" for name, why in reasons if why), None)
 
     def conflict(self, layout: Layout) -> str | None:
-        if self._quarrel:
-            return self._quarrel
+        if self.quarrel:
+            return self.quarrel
         if self._on_whole_model and (layout.zero == 3 or layout.split != Split()):
             return f"{self._on_whole_model} needs the whole model; lower layout.zero, and set tp, pp, sp and ep to 1"
         if layout.split != Split() and (own := next((each for each in self.adapting if each.name in OWN), None)):

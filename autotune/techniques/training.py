@@ -49,6 +49,8 @@ class Training:
     """How many are done."""
     spent: float = 0.0
     """The fraction of the budget, at the middle of this step."""
+    lr_factor: float = 1.0
+    """This step's learning rate, over the peak."""
     augmenting: float = 1.0
     """The chance that each augmentation is applied to a batch."""
     options: dict[str, Any] = field(default_factory=dict)

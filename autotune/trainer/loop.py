@@ -41,7 +41,7 @@ def train_steps(
     number, spent, batches = pace.earlier, pace.start(), engine.followers.fed(batches)
     while spent < 1:
         engine.stopwatch.begin_step()
-        factor = lr_factor(spent)
+        factor = engine.followers.training.lr_factor = lr_factor(spent)
         for group, peak in zip(groups, peaks, strict=True):
             group["lr"] = peak * factor
         taken_at, updates = spent, engine.followers.begin_step(number, spent)

@@ -103,7 +103,7 @@ def _pace(job: Job, subject: Subject, started: float, origin: Position) -> Pace:
     if job.seconds is None:
         return Pace(recipe.steps, behind=behind)
     footprint = subject.footprint(recipe.blueprint)
-    saving = 4 * footprint.trained_weights / _SLOW_DISK_BYTES_PER_SECOND if job.save_to or job.keep_at else 0.0
+    saving = 4 * footprint.saved_weights / _SLOW_DISK_BYTES_PER_SECOND if job.save_to or job.keep_at else 0.0
     end, to_score = (
         started + job.seconds - saving - job.sampling_seconds,
         scored_tokens(subject, recipe.seq_len, job.scorings),

@@ -21,6 +21,7 @@ from autotune.space.space import Space
 from autotune.tasks import image
 from autotune.tasks.base import ENDLESS, Request, Scoring, Subject
 from autotune.tasks.lm import DecoderSubject
+from autotune.tasks.rules import Rules
 from autotune.tasks.sizes import nearest_size
 from autotune.techniques.stack import Value
 from autotune.trainer.engine import open_engine
@@ -52,7 +53,9 @@ class Cell:
 @cache
 def subject_for(task: str, tokenizer: str = TOKENIZER) -> Subject:
     if task == "lm":
-        return DecoderSubject(prepare(survey([]), tokenizer))
+        subject = DecoderSubject(prepare(survey([]), tokenizer))
+        subject.rules = Rules()  # without what only CPUs add, which would rule some entries out
+        return subject
     return image.open_subject(Request((FASHION,), model=task))
 
 
@@ -65,7 +68,7 @@ def planner_for(task: str, factors: dict[str, float], settings: dict[str, Value]
     return Planner(subject, data, find_devices(0, 1), space, formula, True, seed)
 
 
-def _train(recipe: Recipe, subject: Subject, seconds: float | None) -> tuple[int, float | None]:
+def train_for(recipe: Recipe, subject: Subject, seconds: float | None) -> tuple[int, float | None]:
     """The steps taken, and the score unless it diverged."""
     with process_group("cpu"), open_engine(recipe, subject, CPU) as engine:
         pace, steps = Pace(recipe.steps, seconds and time.monotonic() + seconds), 0
@@ -82,8 +85,8 @@ def run(cell: Cell) -> dict[str, Any]:
     planner = planner_for(cell.task, cell.factors, cell.settings, cell.seed)
     recipe = planner.recipe(nearest_size(planner.sizes, cell.params), cell.tokens, {}, planner.system)
     assert recipe, f"{cell} cannot run"
-    _train(recipe.replace(steps=2), planner.subject, None)  # loads any library that it needs
-    steps, value = _train(recipe.replace(steps=ENDLESS), planner.subject, cell.seconds)
+    train_for(recipe.replace(steps=2), planner.subject, None)  # loads any library that it needs
+    steps, value = train_for(recipe.replace(steps=ENDLESS), planner.subject, cell.seconds)
     dials = {name: getattr(recipe, name) for name in ("batch_tokens", "seq_len", "lr")}
     work = {
         "tokens": steps * recipe.batch_tokens,

@@ -20,7 +20,8 @@ list it in a [space](settings.md) to have it searched. A combination that would 
 *Measured* is the time to an equal score with the entry, over the time without: under 1 is a gain. It comes from
 [runs of seconds on one core](../reports/techniques/results.md), and may not hold for a large model. System entries are
 measured by [step time and memory](../reports/techniques/system.md). *Searched* "if likely" means
-[where it has a fair chance](search.md#which-techniques-are-tried) at the run's budget.
+[where it has a fair chance](search.md#which-techniques-are-tried) at the run's budget. "On, for CPUs" is
+[part of the formula there](settings.md#on-cpus), and [measured apart](../reports/techniques/lookups.md).
 
 `pytorch_optimizer` and `schedulefree` come with the extra `optimizers`, `kornia` with `images`, and
 `bitsandbytes` with `quantised`.
@@ -54,6 +55,7 @@ def row(entry: dict[str, Any]) -> str:
 
     limits = [f"needs {each}" for each in entry["needs"]] + entry["limits"]
     could_be_tried = any(each["set"] in entry["set"] for each in entry["measured"])
+    searched = "yes" if entry["searched_by_default"] else "if likely" if could_be_tried else "no"
     cells = (
         f"`{entry['name']}`",
         " ".join(entry["summary"].split()),
@@ -61,7 +63,7 @@ def row(entry: dict[str, Any]) -> str:
         "; ".join(limits),
         linked(entry["source"]),
         "; ".join(map(in_words, entry["measured"])),
-        "yes" if entry["searched_by_default"] else "if likely" if could_be_tried else "no",
+        "on, for CPUs" if entry["in_cpu_formula"] else searched,
     )
     return f"| {' | '.join(cells)} |"
 

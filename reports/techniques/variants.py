@@ -33,11 +33,14 @@ class Variant(NamedTuple):
 
 def variants(subject: Outline) -> Iterator[Variant]:
     """What the formula has on is tried off. The transformer for images gets only what the convnet cannot use."""
-    formula = Dimensions(Space(), subject.traits, subject.rules, subject.seq_len).starting_point()
+    plain = Space(dict.fromkeys(subject.rules.extras, False))
+    formula = Dimensions(plain, subject.traits, subject.rules, subject.seq_len).starting_point()
     if "decoder" in subject.traits:
         yield Variant("vocabulary", {"tokenizer": _OTHER_VOCABULARY})
     for entry in CATALOGUE.values():
         if entry.always or entry.family == "system" or entry.chosen_by_speed or lacking(entry, subject.traits):
+            continue
+        if entry.in_cpu_formula:  # lookups.py measures these
             continue
         if ("vit" in subject.traits and "vit" not in entry.needs) or _is_the_formulas(entry, formula):
             continue

@@ -37,7 +37,7 @@ def test_a_chosen_recipe_says_what_it_exports_as():
     run, heard = listener(Devices(2))
     for techniques in ({}, {"mlp": "gelu"}, {"short_convolution": True}):
         warn_of_recipe(run, make_recipe(techniques))
-    assert [each.rpartition(". ")[2] for each in heard] == [
-        "It exports as transformers' apertus.",
-        "transformers has none like it.",
+    assert [each.partition("Qwen3")[2] for each in heard] == [
+        ". It exports as transformers' apertus.",
+        ", and transformers has none like it.",
     ]

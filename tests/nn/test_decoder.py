@@ -29,7 +29,8 @@ def test_no_position_sees_the_future(entry, fused):
         changed = tokens.clone()
         changed[:, position] = (changed[:, position] + 1) % 256
         before, after = model(tokens), model(changed)
-        assert torch.equal(before[:, :position], after[:, :position])
+        # Not to the bit: an expert's kernel depends on how many tokens it gets.
+        torch.testing.assert_close(before[:, :position], after[:, :position], atol=1e-5, rtol=1e-5)
         assert not torch.allclose(before[:, min(15, position + 1)], after[:, min(15, position + 1)])
 
 

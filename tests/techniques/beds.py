@@ -26,7 +26,7 @@ STRONG = {
     "noise_ramp.interval": 2, "rigl.interval": 2, "local_steps.interval": 2, "data_echoing.buffer": 2,
     "ghost_batch_norm.images": 2, "best_checkpoint.interval": 2, "best_checkpoint.batches": 1,
     "batch_ramp.doublings": 1, "noise_ramp.doublings": 1, "mup.base_width": 64, "error_pruning.at": 0.5,
-    "prompt_tuning.tokens": 4,
+    "prompt_tuning.tokens": 4, "adaptive_softmax.first": 16,
 }  # fmt: skip
 SCORINGS = {"validation": Scoring("validation", most_tokens=256, span=16)}
 

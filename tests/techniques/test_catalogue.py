@@ -25,6 +25,8 @@ from reports.techniques.page import page
 from tests.support import ROOT, make_planner, make_recipe, selecting
 from tests.techniques.beds import SCORINGS, Counted
 
+pytestmark = pytest.mark.slow
+
 BUILT_IN = {name: entry for name, entry in CATALOGUE.items() if name not in OWN}
 SELECTABLE = [name for name, entry in BUILT_IN.items() if not entry.always]
 # DeepSpeed refuses fp16 on a CPU. A compiler takes a minute, so test_kernels.py runs that once.
@@ -150,7 +152,9 @@ def test_a_changed_decoder_stays_causal_and_has_the_weights_that_are_predicted(n
     logits, changed = model(tokens), model(torch.cat([tokens[:, :70], 255 - tokens[:, 70:]], 1))
     torch.testing.assert_close(logits[:, :70], changed[:, :70], atol=1e-4, rtol=1e-4)
     assert not torch.allclose(logits[:, 70], changed[:, 70])
-    assert architecture.weights == sum(each.numel() for each in model.parameters())
+    assert architecture.weights == sum(
+        each.numel() for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -9,6 +9,8 @@ from autotune.core.devices import Devices
 from autotune.recipe.job import Job
 from autotune.techniques.catalogue import CATALOGUE
 
+pytestmark = pytest.mark.slow
+
 needs_compiler = pytest.mark.skipif(bool(CATALOGUE["compile"]().unavailable(Devices(2))), reason="no C++ compiler")
 
 
