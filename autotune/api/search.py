@@ -22,9 +22,8 @@ from autotune.tasks.base import Outline, Scoring
 from autotune.tasks.sizes import AnySize
 from autotune.techniques.stack import Stack
 
-# Tune takes about half of this to start its first trial.
 _WORTH_PACKING_SECONDS = 300.0  # more workers take a while to start
-_LEAST_SECONDS = 6.0
+_LEAST_SECONDS = 6.0  # Tune takes about half of this to hear of its first trial
 _TRIALS_BETWEEN_FORECASTS = 4
 
 

@@ -25,6 +25,7 @@ _SHARE_OF_SEARCH_BUDGET = 0.08
 _LONGEST_PROBE_SHARE = 0.1
 _LONGEST_START_SHARE = 0.25
 _LONGEST_MEASURING = 600.0
+_SHORT_RUN_SECONDS = 600.0
 
 
 class Sizer:
@@ -35,9 +36,13 @@ class Sizer:
         longest_probe = _LONGEST_PROBE_SHARE * min(run.allowances.main.amount, run.allowances.search or math.inf)
         self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool, seconds=longest_probe))
         self._measured: AnySize | None = None
+        self._put_off = 0.0
 
-    def measure(self, allowance: float) -> None:
-        """Choose the system on the formula's recipe, and say if the data cannot use the whole allowance."""
+    def measure(self, allowance: float, searches: bool = False) -> None:
+        """Choose the system on the formula's recipe, and say if the data cannot use the whole allowance.
+
+        A short run affords only a few steps of each, which cold workers would spoil. It compares them after its search.
+        """
         run, planner = self._run, self._planner
         run.ledger.enter("measuring")
         size = self._measured = planner.final_size(allowance)
@@ -46,6 +51,8 @@ class Sizer:
         spend = _MEASURING_SHARE * min(allowance, planner.useful_cost())
         spend = min(spend, _LONGEST_MEASURING if run.timed else math.inf)
         spend = min(spend, _SHARE_OF_SEARCH_BUDGET * (run.allowances.search or math.inf))
+        if searches and run.timed and run.allowances.search is None and allowance < _SHORT_RUN_SECONDS:
+            self._put_off, spend = spend, 0.0
         self._gauge.choose_system(partial(planner.recipe, size, tokens, {}), spend)
         if (useful := planner.useful_cost()) < MOSTLY_USED * allowance:
             run.ends_early = True
@@ -61,8 +68,11 @@ class Sizer:
         run, planner = self._run, self._planner
         run.ledger.enter("measuring")
         recipe_on = partial(recipe_within, planner, size, settings, allowance)
-        if size != self._measured or settings:
+        if size != self._measured or settings or self._put_off:
             planner.use(planner.system_for(size, settings, allowance))
+            if self._put_off:
+                tokens = planner.tokens_for(size, settings, planner.system, allowance, planner.held_out_tokens)
+                self._gauge.choose_system(partial(planner.recipe, size, tokens, settings), self._put_off)
             spend = _MEASURING_SHARE * min(allowance, run.allowances.search or math.inf)
             self._gauge.choose_system(recipe_on, spend, explore=False)
         if run.timed:

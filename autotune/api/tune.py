@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from autotune.cluster.pool import Pool
 
 # The policy stops sooner when more trials are worth less than the training they displace.
-_MOST_SEARCH_SHARE = 1 / 8
+MOST_SEARCH_SHARE = 1 / 8
 # A very short run may give more, or starting the trials would take all of it.
 _SHORT_SEARCH_SECONDS, _SHORT_SEARCH_SHARE = 12.0, 0.2
 # When the data cannot use the budget, the search may take what is spare.
@@ -177,7 +177,7 @@ class _Tuning:
         run, planner = self.run, self.planner
         run.require_same_devices(self.pool)
         sizer = Sizer(run, self.pool, planner)
-        sizer.measure(self.final_allowance())
+        sizer.measure(self.final_allowance(), self.searches)
         choice = None
         if self.searches:
             from autotune.api.search import search
@@ -235,7 +235,7 @@ class _Tuning:
             left = run.ledger.left - run.closing
             usable = min(left, useful)
             short = min(_SHORT_SEARCH_SECONDS, _SHORT_SEARCH_SHARE * usable) if run.timed else 0.0
-            return max(_MOST_SEARCH_SHARE * usable, short, min(0.95 * left - _FINAL_RUN_MARGIN * useful, spare))
+            return max(MOST_SEARCH_SHARE * usable, short, min(0.95 * left - _FINAL_RUN_MARGIN * useful, spare))
         # A search budget also pays for all that came before it, and for confirming its choice.
         return min(0.975 * run.allowances.search - run.ledger.spent, max(2 * useful, spare))
 

@@ -1,5 +1,7 @@
 """The entry point: finds the commands and turns failures into messages and exit statuses."""
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -43,6 +45,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a path's accent must not cost the summary
     for name in _NOISY_ON_IMPORT:
         logging.getLogger(name).setLevel(logging.ERROR)
+    atexit.register(gc.freeze)  # a last search of torch's objects for garbage would take a second of the budget
     interruption = Interruption()
     interruption.catch_sigterm()
     try:

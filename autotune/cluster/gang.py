@@ -58,13 +58,25 @@ class Gang:
             f"{self.names[0]}/{token}", len(self.names), None if len(set(self.nodes)) > 1 else self.scratch / token
         )
 
-    def run(self, job: Job, deadline: Deadline | None, listener: Listener | None = None) -> Outcome:
-        meeting, seconds = self.meeting(), deadline.finish_by - time.monotonic() if deadline else None
+    def begin(self, job: Job, deadline: Deadline | None) -> Meeting:
+        """Sets the job going. Any process can then follow it, by giving the meeting to `run`."""
+        self._call(job, deadline, meeting := self.meeting())
+        return meeting
+
+    def _call(self, job: Job, deadline: Deadline | None, meeting: Meeting) -> list[Any]:
+        seconds = deadline.finish_by - time.monotonic() if deadline else None
         try:
             workers = [ray.get_actor(name) for name in self.names]
         except ValueError:
-            return Outcome("lost", "a worker died while it was idle")
-        calls = [worker.run.remote(job, rank, meeting, seconds) for rank, worker in enumerate(workers)]
+            return []
+        return [worker.run.remote(job, rank, meeting, seconds) for rank, worker in enumerate(workers)]
+
+    def run(
+        self, job: Job, deadline: Deadline | None, listener: Listener | None = None, meeting: Meeting | None = None
+    ) -> Outcome:
+        meeting = meeting or self.meeting()
+        if not (calls := self._call(job, deadline, meeting)):
+            return Outcome("lost", "a worker died before it was asked for its result")
         running = _Running(self, meeting.name, calls, listener)
         killed_at = deadline.killed_at if deadline else float("inf")
         try:

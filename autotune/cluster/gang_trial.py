@@ -9,7 +9,7 @@ from autotune.core.loading import collector_paused
 with collector_paused():
     from ray import tune
 
-    from autotune.cluster.gang import Deadline, Gang
+    from autotune.cluster.gang import Deadline, Gang, Meeting
     from autotune.recipe.job import Job
 
 
@@ -19,10 +19,11 @@ class GangTrial(tune.Trainable):
         gang: Gang
         job: Job
         deadline: Deadline | None
+        meeting: Meeting
 
     def step(self) -> dict[str, Any]:
         order = self.config["order"]
-        outcome = order.gang.run(order.job, order.deadline)
+        outcome = order.gang.run(order.job, order.deadline, meeting=order.meeting)
         told = {"score": outcome.scores.get("subset", math.nan), "steps": outcome.steps, "flops": outcome.flops or 0.0}
         return {"done": True, **told, "outcome": outcome}
 

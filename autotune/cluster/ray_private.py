@@ -1,6 +1,7 @@
 """Every use of a Ray name that is not part of its public interface, each with its reason."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -64,6 +65,32 @@ def tune_forgets(but_last: int) -> Iterator[None]:
         return {}
 
     with mock.patch.object(TuneController, "_get_trial_checkpoints", nothing_to_save):
+        yield
+
+
+@contextmanager
+def tune_keeps_actors(count: int) -> Iterator[None]:
+    """An actor takes seconds to start. Even with `reuse_actors`, Tune ends all but one of those that are idle.
+
+    It also gives an idle one to a trial whose own is still starting, and ends that. With short trials, for ever.
+    """
+    from ray.tune.execution import tune_controller
+    from ray.tune.utils.object_cache import _ObjectCache
+
+    def roomy_cache(**options: Any) -> Any:
+        cache: Any = _ObjectCache(**options)
+        cache._max_num_objects = defaultdict(lambda: count)
+        return cache
+
+    reuse = tune_controller.TuneController._maybe_reuse_cached_actor
+
+    def reuse_if_without(tune: Any, trial: Any) -> bool:
+        return trial not in tune._trial_to_actor and reuse(tune, trial)
+
+    with (
+        mock.patch.object(tune_controller, "_ObjectCache", roomy_cache),
+        mock.patch.object(tune_controller.TuneController, "_maybe_reuse_cached_actor", reuse_if_without),
+    ):
         yield
 
 

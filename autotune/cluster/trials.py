@@ -14,7 +14,7 @@ from autotune.cluster.callbacks import Guests
 from autotune.cluster.gang import Deadline
 from autotune.cluster.gang_trial import GangTrial
 from autotune.cluster.pool import Pool
-from autotune.cluster.ray_private import tune_forgets
+from autotune.cluster.ray_private import tune_forgets, tune_keeps_actors
 from autotune.recipe.job import Outcome
 from autotune.search.controller import GRACE_SECONDS, Controller, Trial
 
@@ -67,7 +67,9 @@ class ControllerSearcher(Searcher):
         self._running[trial_id] = trial.name, slots
         deadline = None if end is None else Deadline(end - GRACE_SECONDS, end)
         scale = {"trial": trial.name, "params": trial.job.recipe.model.params, "tokens": trial.job.recipe.tokens}
-        return {**scale, **trial.proposal.settings, "order": GangTrial.Order(pool.gang(slots), trial.job, deadline)}
+        # The workers do not wait for Tune, which takes seconds to start an actor.
+        order = GangTrial.Order(gang := pool.gang(slots), trial.job, deadline, gang.begin(trial.job, deadline))
+        return {**scale, **trial.proposal.settings, "order": order}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         name, slots = self._running.pop(trial_id)
@@ -83,7 +85,11 @@ def run_trials(
     """Returns once the controller has stopped and every trial has been reported to it."""
     searcher = ConcurrencyLimiter(ControllerSearcher(controller, pool), pool.slots)
     try:
-        with mock.patch.dict(os.environ, TUNE_SETTINGS), tune_forgets(but_last=_TRIALS_REMEMBERED):
+        with (
+            mock.patch.dict(os.environ, TUNE_SETTINGS),
+            tune_forgets(but_last=_TRIALS_REMEMBERED),
+            tune_keeps_actors(pool.slots),
+        ):
             tune.run(
                 GangTrial,
                 search_alg=searcher,

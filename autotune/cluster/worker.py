@@ -35,6 +35,7 @@ class Worker:
         self._subject: Subject | None = None
         self._pulse = Pulse(name, log)
         self._store: Any = None
+        self._last: tuple[Meeting, Outcome] | None = None
         with suppress(OSError):
             log.parent.mkdir(parents=True, exist_ok=True)
             with log.open("ab") as file:
@@ -82,7 +83,12 @@ class Worker:
             return measure(local_device(self._kind), list(self._devices.hardware.tflops))
 
     def run(self, job: Job, rank: int, meeting: Meeting, seconds: float | None) -> Outcome:
-        """Only once it is warm."""
+        """Only once it is warm. A second call for the same meeting gives the first one's outcome."""
+        if not self._last or self._last[0] != meeting:
+            self._last = meeting, self._outcome(job, rank, meeting, seconds)
+        return self._last[1]
+
+    def _outcome(self, job: Job, rank: int, meeting: Meeting, seconds: float | None) -> Outcome:
         asked = time.monotonic()
         # An engine is full of reference cycles, so the last job's tensors would still fill the device.
         gc.collect()

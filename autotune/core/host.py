@@ -22,6 +22,12 @@ def read_or_empty(path: str | Path) -> str:
         return ""
 
 
+def seconds_queued() -> float:
+    """How long this thread has been ready to run while others had the cores. Zero if the system does not say."""
+    fields = read_or_empty("/proc/thread-self/schedstat").split()
+    return int(fields[1]) / 1e9 if fields[1:] else 0.0
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = read_or_empty(_CGROUPS / "cpu.max").split()

@@ -75,6 +75,10 @@ class Outcome:
     setup_seconds: float = 0.0
     step_seconds: float | None = None
     """The mean step, once under way."""
+    stepping_seconds: float = 0.0
+    """All this job's steps, without the checkpoints and scoring between them."""
+    queued_share: float = 0.0
+    """How much of the mean step rank 0 spent waiting for a core."""
     step_parts: dict[str, float] = field(default_factory=dict)
     samples: tuple[dict[str, str], ...] = ()
     first_losses: tuple[float, ...] = ()
@@ -96,5 +100,5 @@ class Outcome:
     def record(self) -> dict[str, object]:
         """What the journal keeps."""
         kept = ("status", "error", "steps", "seconds", "setup_seconds", "step_seconds", "scores", "scored_tokens")
-        if_any = (name for name in ("nodes", "step_parts", "samples") if getattr(self, name))
+        if_any = (name for name in ("stepping_seconds", "nodes", "step_parts", "samples") if getattr(self, name))
         return {name: getattr(self, name) for name in (*kept, "peak_bytes", *if_any)}

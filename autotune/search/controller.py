@@ -26,6 +26,7 @@ GRACE_SECONDS = 0.7
 _DEARER_THAN_PREDICTED = 1.1
 _MOST_FAILURES_BEFORE_A_SUCCESS = 6
 _FEWEST_USEFUL_STEPS = 8
+_LEAST_RUNNING_SHARE = 0.25
 _LOSSES_TO_EXPECT = 2
 _MOST_OF_A_DEADLINE = 0.25
 # How far a small validation subset may stand from the whole split, when no trial could afford both.
@@ -86,7 +87,7 @@ class Controller:
             return None
         left = self._allowance - self.spent - (GRACE_SECONDS if self._planner.timed else 0.0)
         left = 0.0 if self.deadline and time.monotonic() > self.deadline - GRACE_SECONDS else left
-        answer = self._policy.ask(self.spent, self._ladder.limit(max(0.0, left - self._ladder.rehearsal_cost)))
+        answer = self._policy.ask(self.spent, self._ladder.narrow_to(max(0.0, left - self._ladder.rehearsal_cost)))
         answer = answer or self._for_idle_devices(left)
         if isinstance(answer, Proposal) and (trial := self._launch(answer, left)):
             return trial
@@ -102,7 +103,7 @@ class Controller:
         if not running or not self._planner.timed:
             return None
         idle = self._planner.slots - sum(each.job.recipe.layout.ranks for each in running)
-        limit = self._ladder.limit(min(left, max(each.due for each in running) - self._ledger.seconds), idle)
+        limit = self._ladder.narrow_to(min(left, max(each.due for each in running) - self._ledger.seconds), idle)
         return self._policy.ask(self.spent, limit, is_free=True) if limit > 0 else None
 
     def _rehearse(self, left: float) -> Trial | None:
@@ -139,7 +140,9 @@ class Controller:
         outcome = self._judged(trial, outcome)
         # A trial that shares its GPU says little of how fast one would run alone.
         if outcome.step_seconds and planner.packing == 1:
-            planner.speed.observe(Workload.of(recipe, planner.subject), outcome.step_seconds, outcome.steps)
+            # The search itself takes turns on the trials' cores, which would pass for a cost of every step.
+            alone = outcome.step_seconds * max(_LEAST_RUNNING_SHARE, 1 - outcome.queued_share)
+            planner.speed.observe(Workload.of(recipe, planner.subject), alone, outcome.steps)
         if outcome.status in ("out_of_time", "paused", "lost"):
             self._ledger.settle(name, 0.0 if outcome.status == "lost" else outcome.flops, **outcome.record())
             self._policy.withdraw(trial.proposal.number)

@@ -17,6 +17,8 @@ from autotune.tasks.sizes import AnySize
 
 # A trial on each rung costs about this share of the search's allowance.
 _RUNGS = (1 / 64, 1 / 28, 1 / 12)
+# A shorter trial is mostly the choosing and starting of it, so a short search has fewer and longer ones.
+_SHORTEST_TRIAL_SECONDS, _MOST_LIFT = 2.0, 3.0
 # The search ends with one larger run of its best recipe, which costs the lesser of these shares.
 _REHEARSAL_OF_SEARCH, _REHEARSAL_OF_FINAL = 0.35, 0.08
 _SIZES_AROUND_TRIAL = (-2, -1, 0, 1)
@@ -59,8 +61,10 @@ class Ladder:
         self._smaller = [size for size in planner.sizes if size.params <= formula.params]
         self._systems: dict[Scale, System] = {}
         self._longest_seconds = math.inf
+        shortest = _RUNGS[0] * search_allowance * planner.slots if planner.timed else math.inf
+        lift = min(_MOST_LIFT, max(1.0, _SHORTEST_TRIAL_SECONDS / (shortest or 1.0)))
         for share in _RUNGS:
-            self._add_rung(share * search_allowance, share)
+            self._add_rung(lift * share * search_allowance, lift * share)
         self._rungs = self._open = list(self._systems)
         self.rehearsal_cost = min(_REHEARSAL_OF_SEARCH * search_allowance, _REHEARSAL_OF_FINAL * final_allowance(0.0))
         self.rehearsal_scale(self.rehearsal_cost)
@@ -81,15 +85,17 @@ class Ladder:
                 return
 
     def rehearsal_scale(self, cost: float) -> Scale | None:
-        """One run on the final run's own devices, if it would be larger than any on the rungs."""
+        """One run on the final run's own devices, unless one on the rungs is as large and as long."""
         training = cost / (1 + _SCORED_SHARE / 2)
         own = self._planner.system
         # A smaller model is better off unsplit, and may not divide at all.
         plain = own.unsplit(own.ranks, own.threads, self._planner.space.count("layout.zero") or 0)
         is_fixed = len(self._planner.sizes) == 1
         added = self._add_scales(own if is_fixed or own.split == Split() else plain, training, (0,)) if cost > 0 else []
-        largest = max((scale.params * scale.tokens for scale in self._rungs), default=0.0)
-        return next((scale for scale in added if scale.params * scale.tokens > largest), None)
+        for scale in added:
+            if not any(each.params >= scale.params and each.tokens >= scale.tokens for each in self._rungs):
+                return scale
+        return None
 
     def _add_scales(self, system: System, allowance: float, offsets: Sequence[int]) -> list[Scale]:
         planner, rules, added = self._planner, self._rules, []
@@ -129,9 +135,9 @@ class Ladder:
     def trial_scales(self) -> Sequence[Scale]:
         return self._open
 
-    def limit(self, left: float, most_ranks: float = math.inf) -> float:
-        """The most that one trial may cost. A trial on few workers takes longer than its cost in time, so
-        under a time budget this also closes the scales and settings that could not end in what is left."""
+    def narrow_to(self, left: float, most_ranks: float = math.inf) -> float:
+        """Closes, until the next call, the scales and settings that could not end in what is `left`, and returns
+        the most that one trial may cost. The two differ because a trial on few workers outlasts its cost in time."""
         if not self._planner.timed:
             return left
         self._longest_seconds, ranks = left, {scale: self._systems[scale].ranks for scale in self._rungs}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from autotune.core.devices import Devices
+from autotune.core.layout import Layout
 from autotune.cost.flops import Workload
 from autotune.cost.layouts import Menu
 from autotune.cost.memory import peak_memory
@@ -28,7 +29,9 @@ def cost_of_learning(workload: Workload, step_seconds: float, best_batch: float)
 
 def predicted_cost(workload: Workload, step_seconds: float, best_batch: float) -> float:
     """What orders layouts that have not been timed."""
-    splits = sum(ways > 1 for ways in workload.layout.split)
+    layout = workload.layout
+    # CPU ranks share one memory, so ZeRO's bookkeeping there tends to cost more than it saves.
+    splits = sum(ways > 1 for ways in layout.split) + (layout.zero > 0 and layout.device == "cpu")
     return cost_of_learning(workload, step_seconds, best_batch) * _DOUBT_PER_SPLIT**splits
 
 
@@ -53,6 +56,12 @@ def every_workload(
         yield from menu.layouts(rows_for, every_micro_batch=False)
 
 
+def _saves_needlessly(layout: Layout, fitting: set[Layout]) -> bool:
+    """Recomputing and offloading only add work, so timing them could only let noise choose them."""
+    savers = (name for name in ("recompute", "offload") if getattr(layout, name) != "none")
+    return any(layout.model_copy(update={name: "none"}) in fitting for name in savers)
+
+
 def shortlist(
     workloads: Iterator[Workload],
     batch: float,
@@ -68,7 +77,10 @@ def shortlist(
         if memory.total <= fitter.memory and memory.host <= fitter.host_memory:
             dearer = not timed and workload.recomputed_flops > 0
             ranked.append((dearer, predicted_cost(workload, seconds(workload), batch), workload))
-    ranked.sort(key=lambda entry: entry[:2])
+    fitting = {workload.layout for *_, workload in ranked}
+    ranked = sorted(
+        (each for each in ranked if not _saves_needlessly(each[2].layout, fitting)), key=lambda each: each[:2]
+    )
     families: dict[object, int] = {}
     systems = []
     for dearer, _, workload in ranked:

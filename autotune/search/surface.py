@@ -28,7 +28,8 @@ _IMBALANCE_OF_FORMULA, _IMBALANCE_OF_GIVEN = 0.4, 0.8
 # No run does much worse than guessing by frequencies, so the law flattens into a ceiling: for
 # language, about this far above the final run's ln(loss).
 _CEILING, _CEILING_SPREAD, _CEILING_SHARPNESS = 1.1, 0.35, 5.0
-_NOISE_SPREAD = 0.6
+# The prior's noise is that of language models. Another metric's may be several times more, or less.
+_NOISE_SPREAD, _OTHER_NOISE_SPREAD = 0.6, 1.2
 # Single precision overflows soon after.
 _LARGEST_POWER = 40.0
 
@@ -45,9 +46,10 @@ class Surface:
         compute = math.log(coordinates.origin.params * coordinates.origin.tokens)
         self._slope = float(np.interp(compute, _LOG_PARAM_TOKENS, _SLOPES))
         self._reducible = float(np.interp(compute, _LOG_PARAM_TOKENS, _REDUCIBLES))
-        self._slope_spread = _SLOPE_SPREAD
+        self._slope_spread, self._noise_spread = _SLOPE_SPREAD, _NOISE_SPREAD
         if not coordinates.problem.is_pretraining:
             self._slope, self._slope_spread, self._reducible = _OTHER_SLOPE, _OTHER_SLOPE_SPREAD, _OTHER_REDUCIBLE
+            self._noise_spread = _OTHER_NOISE_SPREAD
         self.width = _OWN + self._bowls.width
 
     def draw(self, count: int, random: np.random.Generator) -> Floats:
@@ -59,7 +61,7 @@ class Surface:
 
     def noise_factor(self, hypotheses: Floats) -> Floats:
         """The noise's variance, relative to its prior."""
-        return np.exp(2 * _NOISE_SPREAD * hypotheses[:, _NOISE])
+        return np.exp(2 * self._noise_spread * hypotheses[:, _NOISE])
 
     def law(self, hypotheses: Floats, points: Points) -> Grid:
         """ln(loss) with the best dials, relative to that of the formula's final run."""

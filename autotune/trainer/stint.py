@@ -56,11 +56,13 @@ class Stint:
 
     def run(self, pace: Pace) -> Outcome:
         origin, watch, status = self._origin, self._watch, None
+        stepping, resumed = 0.0, time.monotonic()
         for step in train_steps(self._engine, self._batches, self._job.recipe.stack.lr_factor, pace, self._order):
+            stepping += time.monotonic() - resumed
             watch.see(step)
             if status := self._after(step):
                 break
-            self._line.steps = watch.steps
+            self._line.steps, resumed = watch.steps, time.monotonic()
         self._line.steps = None
         return Outcome(
             status or "finished",
@@ -68,6 +70,8 @@ class Stint:
             steps=origin.steps + watch.steps,
             flops=origin.flops + watch.flops,
             step_seconds=watch.step_seconds,
+            stepping_seconds=stepping,
+            queued_share=watch.queued_share,
             step_parts=self._engine.stopwatch.parts if self._job.save_to else {},
             first_losses=tuple(watch.first_losses),
             scores=origin.scores,

@@ -5,11 +5,12 @@ import time
 from collections import deque
 from statistics import fmean, median
 
+from autotune.core.host import seconds_queued
 from autotune.cost.flops import Workload
 from autotune.trainer.line import Line
 from autotune.trainer.loop import Step
 
-_FIRST_LOSSES = 20
+_FIRST_LOSSES, _TIMED_STEPS = 20, 1000
 _CURVE_POINTS = 500
 _LONGEST_SILENCE = 30.0
 # Staying at twice the first steps' loss is no passing spike.
@@ -51,8 +52,9 @@ class Watch:
         self.spike: str | None = None
         self._spikes = Spikes() if spikes else None
         self._hopeless_steps = 0
-        self._durations: deque[float] = deque(maxlen=1000)
+        self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._last = self._written_at = time.monotonic()
+        self._queued: deque[float] = deque(maxlen=_TIMED_STEPS + 1)
         self._written_spent = -1.0
         self._unwritten: list[float] = []
 
@@ -61,8 +63,16 @@ class Watch:
         """Where steps are alike, the mean of the later half: the first also fill caches and grow the heap."""
         if not self._durations:
             return None
-        later = list(self._durations)[len(self._durations) // 2 :]
-        return self._seconds / (self.steps - 1) if self._workload.stack.varies else fmean(later)
+        return self._seconds / (self.steps - 1) if self._workload.stack.varies else fmean(self._later)
+
+    @property
+    def _later(self) -> list[float]:
+        return list(self._durations)[len(self._durations) // 2 :]
+
+    @property
+    def queued_share(self) -> float:
+        """Of the later steps' time, what went on waiting for a core."""
+        return (self._queued[-1] - self._queued[-1 - len(later)]) / sum(later) if (later := self._later) else 0.0
 
     @property
     def flops(self) -> float:
@@ -79,6 +89,7 @@ class Watch:
 
     def see(self, step: Step) -> None:
         now = time.monotonic()
+        self._queued.append(seconds_queued())
         if self.steps:
             self._durations.append(now - self._last)
             self._seconds += now - self._last

@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 
+from autotune.api.tune import MOST_SEARCH_SHARE
 from autotune.cluster.pool import Pool
 from autotune.cluster.site import Seat, Site
 from autotune.cluster.trials import ControllerSearcher
@@ -36,7 +37,7 @@ from autotune.space.space import Space
 from autotune.tasks.base import ENDLESS, Request
 from autotune.tasks.outlines import sketch
 
-DAY, SEARCH_SHARE = 86400.0, 1 / 8
+DAY = 86400.0
 SETUP_SECONDS = 10.0
 TIMING_ERROR, LOSS_NOISE = 0.1, 0.002
 _GPUS_IN_A_NODE = 8
@@ -58,14 +59,21 @@ class _Nodes(Site):
         return self._seats
 
 
+class _Gang(list[int]):
+    """Only its slots."""
+
+    def begin(self, *_: object) -> None:
+        pass
+
+
 class _Devices(Pool):
-    """Always warm. A gang is only its slots."""
+    """Always warm."""
 
     def tend(self) -> list[int]:
         return list(range(self.slots))
 
     def gang(self, slots: Sequence[int]) -> Any:
-        return slots
+        return _Gang(slots)
 
 
 class _Training:
@@ -137,7 +145,7 @@ def _planner(gpus: int, seed: int) -> Planner:
 
 def simulate(gpus: int, seed: int) -> Simulated:
     """The processor time of every decision passes on the simulated clock."""
-    planner, clock, allowance = _planner(gpus, seed), Clock(), SEARCH_SHARE * DAY
+    planner, clock, allowance = _planner(gpus, seed), Clock(), MOST_SEARCH_SHARE * DAY
     ladder = Ladder(planner, allowance, lambda spent: DAY - spent)
     training, policy = _Training(planner, ladder, seed), open_study(ladder, None, seed)
     with tempfile.TemporaryDirectory() as folder, mock.patch("autotune.search.controller.time", clock):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from typing import ClassVar
 from wsgiref.util import setup_testing_defaults
 
 import pytest
@@ -14,6 +15,8 @@ from autotune.cluster.embedded import ray_session
 from autotune.core.devices import Devices
 from autotune.core.past import read_past
 from autotune.recipe.trials import trial_records
+
+pytestmark = pytest.mark.slow
 
 CONFIG = {
     "train_batch_size": "auto",
@@ -28,10 +31,18 @@ class Broken(Callback):
         raise ConnectionError("<b>down</b>")
 
 
+class Processes(Callback):
+    seen: ClassVar = set()
+
+    def on_trial_result(self, result, **info):
+        self.seen.add(result["pid"])
+
+
 @pytest.fixture(scope="module")
 def tune(corpus_folder, tmp_path_factory):
     def run(**more):
-        usual = {"budget": "4e10flops", "search_budget": "150%", "data": corpus_folder, "quiet": True}
+        usual = {"budget": "4e10flops", "search_budget": "75%", "data": corpus_folder, "quiet": True}
+        usual["set"] = {"batch_tokens": 768}
         return autotune.tune(**usual | more, out=tmp_path_factory.mktemp("run"))
 
     with ray_session(Devices(2), tmp_path_factory.mktemp("logs")):
@@ -52,7 +63,9 @@ def first(tune, tracking, tmp_path_factory):
     from ray.air.integrations.mlflow import MLflowLoggerCallback
 
     (config := tmp_path_factory.mktemp("config") / "ds.json").write_text(json.dumps(CONFIG))
-    return tune(deepspeed=config, callbacks=[Broken(), MLflowLoggerCallback(tracking, experiment_name="mine")])
+    return tune(
+        deepspeed=config, callbacks=[Broken(), Processes(), MLflowLoggerCallback(tracking, experiment_name="mine")]
+    )
 
 
 def test_a_deepspeed_config_is_the_first_trial_and_is_beaten(first):
@@ -63,7 +76,8 @@ def test_a_deepspeed_config_is_the_first_trial_and_is_beaten(first):
     assert first.recipe.lr > 1e-3
     assert [event["recipe"]["layout"]["zero"] for event in past.events if event.get("baseline") is True] == [2]
     assert "Not taken from the DeepSpeed config: flops_profiler." in first.notes
-    assert past.latest["findings"]["baseline"][1] > 0
+    # The interval rests on one trial, and its width on the order in which the others happen to end.
+    assert past.latest["findings"]["baseline"][0] > 0.1
     assert "Against your DeepSpeed config" in (first.folder / "report.html").read_text()
 
 
@@ -76,6 +90,10 @@ def test_mlflow_gets_every_trial_though_another_callback_fails(first, tracking):
     scores = {each.name: each.score for each in trial_records(read_past(first.folder)) if each.score}
     assert {name: logged[name] for name in scores} == pytest.approx(scores)
     assert sum("Broken failed in on_trial_start" in note for note in first.notes) == 1
+
+
+def test_tunes_actors_last_the_whole_search(first):
+    assert 1 <= len(Processes.seen) <= 2 < first.trials
 
 
 def test_the_study_opens_in_optuna_dashboard(first):
@@ -110,7 +128,7 @@ def test_the_report_command_adds_samples_that_the_run_had_no_room_for(first):
 
 def test_a_search_starts_from_an_earlier_one_which_it_then_no_longer_needs(tune, first, tmp_path):
     earlier = shutil.copytree(first.folder, tmp_path / "earlier")
-    result = tune(from_=earlier, search_budget="60%", no_train=True)
+    result = tune(from_=earlier, search_budget="40%", no_train=True)
     note = next(each for each in result.notes if "starts from" in each)
     assert int(note.split()[4]) >= first.trials / 2
     assert "trusted less" not in note
@@ -121,7 +139,7 @@ def test_a_search_starts_from_an_earlier_one_which_it_then_no_longer_needs(tune,
 
 
 def test_trials_on_other_data_are_trusted_less(tune, first, corpus_folder):
-    result = tune(from_=first.folder, data=corpus_folder / "argparse.txt", search_budget="60%", no_train=True)
+    result = tune(from_=first.folder, data=corpus_folder / "argparse.txt", search_budget="5%", no_train=True)
     assert any("trusted less as they are for other data" in each for each in result.notes)
 
 

@@ -2,8 +2,7 @@ from autotune.recipe.job import Outcome
 from autotune.search.controller import Controller
 from autotune.search.ladder import Ladder
 from autotune.search.study import open_study
-from tests.search.test_planner import corpus_of, h100s
-from tests.support import make_ledger, make_planner
+from tests.support import corpus_of, h100s, make_ledger, make_planner
 
 
 def test_idle_devices_get_trials_that_end_before_the_last_running_one(tmp_path):

@@ -12,8 +12,7 @@ from autotune.cost.speed import SpeedModel
 from autotune.recipe.job import Outcome
 from autotune.search.measure import Gauge
 from autotune.techniques.kernels import Compile
-from tests.search.test_planner import corpus_of, h100s
-from tests.support import make_ledger, make_planner
+from tests.support import corpus_of, h100s, make_ledger, make_planner
 
 
 def choose(planner, tmp_path, machine, allowance=1e13, tokens=1e6):
@@ -105,3 +104,12 @@ def test_measuring_keeps_to_its_allowance(store, tmp_path):
 def test_a_crash_shows_its_real_cause(store, tmp_path):
     with pytest.raises(RunError, match="the real cause"):
         choose(on_cpus(store), tmp_path, lambda _: Outcome("crashed", "the real cause"))
+
+
+def test_a_model_with_memory_to_spare_is_not_offered_ways_to_save_it():
+    planner = make_planner(
+        corpus_of(1e7, 4096), {"params": "147k", "batch_tokens": 8192, "seq_len": 128}, Devices(2), timed=True
+    )
+    systems = planner.systems_for(planner.useful_sizes()[0], 5e6, {})
+    assert systems[0].zero == 0
+    assert {(each.recompute, each.offload) for each in systems} == {("none", "none")}

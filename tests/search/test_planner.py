@@ -1,27 +1,11 @@
 import math
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from autotune.core.devices import Devices, Gpu
 from autotune.core.errors import InputError
 from autotune.cost.flops import Workload
-from autotune.data.tokens import HeldOut
 from autotune.search.ladder import Ladder
-from tests.support import make_planner
-
-
-def h100s(count):
-    return Devices(8 * count, tuple(Gpu(str(index), "H100", 80e9, 9.0) for index in range(count)))
-
-
-def corpus_of(tokens, vocab_size=65536):
-    """Planning reads only a corpus's sizes."""
-    held_out = dict.fromkeys(("validation", "test"), HeldOut(*np.zeros((2, 250_000), int), 1e6))
-    return SimpleNamespace(
-        train_tokens=int(tokens), vocab_size=vocab_size, held_out=held_out, fingerprint="", tokenizer=""
-    )
+from tests.support import corpus_of, h100s, make_planner
 
 
 def formula_recipe(planner, allowance):
@@ -117,9 +101,9 @@ def test_a_round_batch_keeps_every_gpu_and_a_long_sequence():
 def test_a_scale_is_open_for_as_long_as_its_trials_can_end_in_time():
     ladder = Ladder(make_planner(corpus_of(1e11), devices=h100s(8), timed=True), 10000, lambda _: 75000)
     every = list(ladder.trial_scales())
-    assert ladder.limit(6000) >= max(ladder.cost(scale, {}) for scale in every)
+    assert ladder.narrow_to(6000) >= max(ladder.cost(scale, {}) for scale in every)
     assert ladder.trial_scales() == every
-    ladder.limit(1500)
+    ladder.narrow_to(1500)
     assert 0 < len(ladder.trial_scales()) < len(every)
     assert all(ladder.cost(each, {}) * 8 / ladder.system(each, {}).ranks <= 1500 for each in ladder.trial_scales())
 
@@ -129,7 +113,7 @@ def test_settings_too_slow_to_end_in_time_are_closed_though_their_scale_is_open(
     scale, slow = ladder.trial_scales()[0], {"batch_tokens": 4096}
     seconds, slow_seconds = (8 * ladder.cost(scale, each) for each in ({}, slow))
     assert 1.2 * seconds < slow_seconds < math.inf
-    ladder.limit(1.1 * seconds)
+    ladder.narrow_to(1.1 * seconds)
     assert scale in ladder.trial_scales()
     assert ladder.cost(scale, slow) == math.inf
 

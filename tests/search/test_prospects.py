@@ -5,8 +5,7 @@ import pytest
 from autotune.search import priors, prospects
 from autotune.search.prospects import Estimate, Prospects, pooled
 from autotune.techniques.catalogue import CATALOGUE
-from tests.search.test_planner import corpus_of, h100s
-from tests.support import ROOT, make_planner
+from tests.support import ROOT, corpus_of, h100s, make_planner
 
 MINUTES, DAY = 180, 86400
 UNSTATED = Estimate(0.0, 0.006)
