@@ -9,7 +9,7 @@ import pytest
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
 
-os.environ.update(GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,6 +43,7 @@ def test_a_tasks_ready_space_loses_nothing_on_that_task(name, task):
     assert Dimensions(space, kind_of(task, None).traits, Rules(), 1 if task == "image" else None).dropped == {}
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_to_its_end_without_ray(tmp_path):
     code = "import sys; sys.modules['ray'] = None; from reports.gpu.check import main; main()"
     done = subprocess.run(

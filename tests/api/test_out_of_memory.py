@@ -1,8 +1,11 @@
 """A real run on real workers, with a task that has less memory than the machine seems to."""
 
+import pytest
 import torch
 
 import autotune
+
+pytestmark = pytest.mark.slow
 
 
 class Cramped(autotune.Task):

@@ -11,6 +11,8 @@ import autotune
 from tests.support import ROOT, autotune_json
 from tests.support import autotune as command
 
+pytestmark = pytest.mark.slow
+
 SPACE = """
 import autotune
 
@@ -31,7 +33,7 @@ def test_the_example_task_is_tuned_and_its_recipe_trains_again_only_with_its_cod
     shutil.copyfile(ROOT / "trainer/own_model.py", tmp_path / "trainer.py")
     (tmp_path / "space.py").write_text(SPACE)
     own = ("--task", "trainer.py:task", "--space", "space.py")
-    result = autotune_json("--budget", "2e10flops", *own, "--out", "first", cwd=tmp_path)
+    result = autotune_json("--budget", "2e10flops", *own, "--set", "batch_size=256", "--out", "first", cwd=tmp_path)
     assert (result["status"], result["metric"]) == ("finished", "rmse")
     assert result["trials"] >= 3
     assert result["budget"]["spent"] <= 2e10

@@ -13,6 +13,8 @@ from autotune.core.devices import Devices
 from autotune.recipe.model import Forecast
 from tests.support import ROOT, make_ledger
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
@@ -23,8 +25,8 @@ def session(tmp_path_factory):
 @pytest.fixture(scope="module")
 def searched(session, corpus_folder, tmp_path_factory):
     return autotune.tune(
-        budget="4e10flops",
-        search_budget="300%",
+        budget="2e10flops",
+        search_budget="75%",
         data=corpus_folder,
         space=ROOT / "search_spaces/llama.yaml",
         no_train=True,
@@ -35,16 +37,16 @@ def searched(session, corpus_folder, tmp_path_factory):
 
 def test_no_train_stops_at_a_recipe_sized_for_the_whole_budget(searched):
     assert (searched.status, searched.test) == ("searched", None)
-    assert searched.recipe.budget == "4e+10flops"
+    assert searched.recipe.budget == "2e+10flops"
     assert searched.recipe.techniques["mlp"] == "swiglu"
     assert searched.recipe == autotune.Recipe.load(searched.folder)
-    assert searched.budget.spent <= 1.2e11
+    assert searched.budget.spent <= 1.5e10
     assert not (searched.folder / "model").exists()
 
 
 def test_another_budget_rescales_the_recipe_and_shows_what_changed(searched, tmp_path):
-    result = autotune.train(searched.recipe, budget="1.6e11flops", cpus=1, out=tmp_path, quiet=True)
-    assert 0.95 * 1.6e11 < result.budget.spent <= 1.6e11
+    result = autotune.train(searched.recipe, budget="3e10flops", cpus=1, out=tmp_path, quiet=True)
+    assert 0.95 * 3e10 < result.budget.spent <= 3e10
     assert result.recipe.tokens > searched.recipe.tokens
     assert (result.recipe.techniques["mlp"], result.recipe.layout.dp, result.forecast) == ("swiglu", 1, None)
     assert f"tokens {searched.recipe.tokens} -> {result.recipe.tokens}" in result.notes[-1]
@@ -65,7 +67,7 @@ def test_an_edited_recipe_loses_its_forecast_and_unused_budget_is_pointed_out(se
 
 
 def test_no_search_trains_the_formula_recipe(session, corpus_folder, tmp_path):
-    result = autotune.tune(budget="2e10flops", data=[corpus_folder], no_search=True, out=tmp_path, quiet=True)
+    result = autotune.tune(budget="2e9flops", data=[corpus_folder], no_search=True, out=tmp_path, quiet=True)
     assert (result.status, result.trials, result.budget.search) == ("finished", 0, 0)
     assert result.to_dict()["forecast"] == {"value": None, "low": None, "high": None}
     assert autotune.evaluate(tmp_path).value == pytest.approx(result.test, rel=2e-3)

@@ -17,7 +17,9 @@ from autotune.core.journal import read_journal
 from autotune.recipe.checkpoint import Shelf
 from tests.support import autotune, autotune_command, autotune_json, make_recipe
 
-BUDGET, SEARCH_BUDGET = 1e11, 6e10
+pytestmark = pytest.mark.slow
+
+BUDGET, SEARCH_BUDGET = 3e10, 3e10
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_a_moved_run_is_scored_on_its_test_split_or_on_new_text(project, tuned, 
 
 
 def test_a_budget_far_beyond_the_data_ends_early_and_says_so(corpus_folder, tmp_path):
-    (tmp_path / "small.txt").write_bytes((corpus_folder / "argparse.txt").read_bytes()[:20_000])
+    (tmp_path / "small.txt").write_bytes((corpus_folder / "argparse.txt").read_bytes()[:12_000])
     done = autotune("--budget", "24h", "--data", "small.txt", "--out", "run", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "may end early" in done.stderr

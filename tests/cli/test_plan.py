@@ -99,6 +99,7 @@ def test_bad_input_names_the_mend(options, message):
         autotune.plan(**{"budget": "24h", "hardware": "8xH100", **options})
 
 
+@pytest.mark.slow
 def test_a_profile_gives_a_plan_whose_recipe_trains(tmp_path, corpus_folder):
     measured = autotune_json("profile", cwd=tmp_path)
     hardware = Hardware.load(tmp_path / "hardware.yaml")

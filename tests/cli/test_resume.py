@@ -13,6 +13,8 @@ from autotune.recipe.checkpoint import Shelf
 from reports.faults.driver import Driver
 from tests.support import ROOT, autotune, autotune_command, autotune_json, make_recipe
 
+pytestmark = pytest.mark.slow
+
 # The first time that its loss is asked for after 1,200 steps, it blows up.
 TASK = """
 import pathlib, time, torch, autotune
@@ -40,7 +42,7 @@ class task(autotune.Task):
 def recipe(tmp_path_factory, corpus_folder):
     file = tmp_path_factory.mktemp("recipe") / "recipe.yaml"
     data = {"sources": [str(corpus_folder)], "tokenizer": "bytes"}
-    make_recipe({"ema": True}, {"dp": 2, "micro_batch": 4}, data=data, steps=2500).save(file)
+    make_recipe({"ema": True}, {"dp": 2, "micro_batch": 4}, data=data, steps=800).save(file)
     return file
 
 
@@ -76,7 +78,7 @@ def test_a_run_that_is_killed_and_damaged_ends_as_one_left_alone(recipe, tmp_pat
 def test_a_search_keeps_its_trials_and_notices_other_data(corpus_folder, tmp_path):
     text = (corpus_folder / "argparse.txt").read_text()
     (data := tmp_path / "data.txt").write_text(text)
-    arguments = ["--budget", "4e10flops", "--search-budget", "8e10flops", "--data", data]
+    arguments = ["--budget", "1e10flops", "--search-budget", "3e10flops", "--data", data]
     driver = Driver(arguments, tmp_path / "run", os.environ, tmp_path / "log")
     driver.start()
     driver.until(lambda: driver.past.finished_trials >= 3)

@@ -9,6 +9,8 @@ from autotune.core.errors import InputError
 from autotune.recipe.job import Job
 from tests.support import as_subject, make_recipe
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_worker_gets_its_own_gpu_and_nothing_is_left_behind(tmp_path, store):
     """The cards are pretend ones: Ray hands them out without touching them."""

@@ -13,11 +13,13 @@ from reports.faults.cluster import can_separate_disks, open_cluster, open_s3
 from reports.faults.driver import Driver
 from tests.support import autotune_command
 
+pytestmark = pytest.mark.slow
+
 needs_s3 = pytest.mark.skipif(not shutil.which("minio"), reason="the S3 server is MinIO")
 needs_nodes = pytest.mark.skipif(not can_separate_disks(), reason="nodes with their own disks need root and unshare")
 
 TASK = """
-import time, numpy, torch, autotune
+import os, time, numpy, torch, autotune
 from neighbour import WIDTH
 
 class task(autotune.Task):
@@ -29,7 +31,7 @@ class task(autotune.Task):
         return torch.nn.Sequential(torch.nn.Linear(1, WIDTH), torch.nn.Tanh(), torch.nn.Linear(WIDTH, 1))
 
     def loss(self, model, batch):
-        time.sleep(0.01)
+        time.sleep(0.2 * os.path.exists("{brake}"))
         return (model(batch[0]) - batch[1]).square().mean()
 """
 
@@ -85,7 +87,7 @@ def test_a_wrong_token_is_refused_and_not_repeated(cluster):
 
 @needs_nodes
 def test_gpus_that_never_come_are_asked_for_and_then_given_up_on(cluster):
-    done = command(cluster, "--budget", "30s", "--gpus", 8)
+    done = command(cluster, "--budget", "20s", "--gpus", 8)
     assert done.returncode == 1
     assert "has given 0 of 8 GPUs. Waiting" in done.stderr and "gave 0 of 8 GPUs" in done.stderr
     assert cluster.leftovers() == []
@@ -94,7 +96,7 @@ def test_gpus_that_never_come_are_asked_for_and_then_given_up_on(cluster):
 @needs_nodes
 def test_two_runs_share_a_cluster(cluster, corpus_folder, tmp_path):
     data = shutil.copytree(corpus_folder, cluster.disk / "corpus")
-    arguments = ["--budget", "1e10flops", "--no-search", "--cpus", 1, "--data", data, "--address", cluster.address]
+    arguments = ["--budget", "3e9flops", "--no-search", "--cpus", 1, "--data", data, "--address", cluster.address]
     drivers = [Driver(arguments, cluster.disk / name, cluster.environment, tmp_path / name) for name in "ab"]
     for driver in drivers:
         driver.start()
@@ -105,7 +107,7 @@ def test_two_runs_share_a_cluster(cluster, corpus_folder, tmp_path):
 @needs_nodes
 def test_trials_spread_over_the_nodes_and_the_final_run_spans_them(cluster, corpus_folder, tmp_path):
     data = shutil.copytree(corpus_folder, cluster.disk / "spread")
-    arguments = ["--budget", "3e10flops", "--search-budget", "4e10flops", "--data", data, "--set", "layout.pp=2"]
+    arguments = ["--budget", "5e9flops", "--search-budget", "2e10flops", "--data", data, "--set", "layout.pp=2"]
     driver = Driver(arguments, cluster.disk / "run", cluster.environment, tmp_path / "log")
     driver.start("--address", cluster.address)
     result, past = driver.result(), driver.past
@@ -130,11 +132,12 @@ def test_a_node_with_another_version_is_named(tmp_path):
 def test_a_run_outlives_a_node_its_storage_and_then_every_machine(s3, tmp_path):
     with open_cluster() as cluster:
         cluster.add(cpus=1, count=2)
-        (cluster.disk / "mine.py").write_text(TASK)
+        (cluster.disk / "mine.py").write_text(TASK.format(brake=(brake := tmp_path / "brake")))
+        brake.touch()  # so that it cannot end before all has befallen it
         (cluster.disk / "neighbour.py").write_text("WIDTH = 16\n")
         (cluster.disk / "x.txt").write_text("\n".join(str(each / 2000 - 1) for each in range(4000)))
         arguments = ["--task", cluster.disk / "mine.py", "--data", cluster.disk / "x.txt", "--no-search"]
-        arguments += ["--budget", "1e12flops", "--set", "batch_size=64", "--set", "epochs=70", "--set", "layout.dp=2"]
+        arguments += ["--budget", "1e12flops", "--set", "batch_size=64", "--set", "epochs=30", "--set", "layout.dp=2"]
         arguments += ["--storage", s3.uri("runs")]
         driver = Driver(arguments, cluster.disk / "run", cluster.environment | s3.environment, tmp_path / "log")
         driver.start("--address", cluster.address)
@@ -149,6 +152,7 @@ def test_a_run_outlives_a_node_its_storage_and_then_every_machine(s3, tmp_path):
         stored = Storage(s3.uri("runs")) / "run"
         driver.until(lambda: any(name.endswith("manifest.json") for name in stored.files("checkpoints")))
         driver.stop(signal.SIGKILL)
+        brake.unlink()
         cluster.close()
         shutil.rmtree(cluster.disk)
         (cluster.disk / "tmp").mkdir(parents=True)

@@ -21,6 +21,8 @@ from autotune.search.ladder import Ladder
 from autotune.search.study import open_study
 from tests.support import as_subject, make_ledger, make_planner, make_recipe
 
+pytestmark = pytest.mark.slow
+
 OPTIMIZERS = {
     # A large eps keeps Adam from hiding a wrong gradient scale.
     "adamw": {"optimizer": "adamw", "adamw.eps": 1e-3},

@@ -27,18 +27,22 @@ from tests.manual.files import make_files
 from tests.search.world import World
 from tests.support import ROOT, is_free, make_recipe, run_here
 
+pytestmark = pytest.mark.slow
+
 BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
 SMALLER_COMMANDS = {
-    r"--budget \S+": "--budget 2e10flops",
-    r"^(?=.*--task (?:image|lm|mlm))(.*--budget) \S+": r"\1 3e9flops",
+    r"--gpus \d+": "",
+    r"--budget \S+": "--budget 2e9flops --cpus 1",
     r"^(?=.*py:task)(.*--budget) \S+": r"\1 1e9flops --set batch_size=1024",
-    r"--gpus \d+": "--cpus 1",
+    r"^(?=.*--task (?:finetune|classify))(.*--budget) \S+": r"\1 1e10flops",
+    r"^(?!.*--task)(?=.*--out runs/first)(.*--budget \S+)": r"\1 --search-budget 1.2e10flops",
+    r"^(?!.*--(?:task|data))(--budget \S+)": r"\1 --data corpus",
     "s3://": "",
 }
 SMALLER_PYTHON = {
     r'^(?=.*trainable=)(.*)budget="\w+"': r'\1budget="20s"',
-    r'budget="\d+h"': 'budget="3e9flops"',
+    r'budget="\d+h"': 'budget="1e9flops"',
     r"gpus=\d+": "cpus=1",
     '"seq_len": 2048': '"seq_len": 64',
 }
@@ -100,7 +104,7 @@ def files(corpus_folder, tmp_path_factory):
     make_files(folder := tmp_path_factory.mktemp("files"), corpus_folder)
     with ray_session(Devices(2), tmp_path_factory.mktemp("logs")):
         run = folder / "runs/first"
-        autotune.tune(budget="2e10flops", search_budget="100%", data=folder / "corpus", out=run, quiet=True)
+        autotune.tune(budget="5e9flops", search_budget="400%", data=folder / "corpus", out=run, quiet=True)
         shutil.copytree(run, folder / "runs/longer")
         yield folder
 

@@ -11,6 +11,8 @@ from autotune.tasks.base import Request
 from tests.support import make_planner
 from tests.tasks.tuning import CPU, instructions, labelled, tiny_model, write
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     *(("gpt2", method, {"dp": 2, "zero": 3}) for method in ("full", "lora", "adapters", "prompt_tuning")),
     ("gpt2", "qlora", {"dp": 2, "zero": 2, "recompute": "full"}),

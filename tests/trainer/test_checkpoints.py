@@ -19,6 +19,8 @@ from autotune.trainer.watch import Spikes
 from tests.support import as_subject, make_recipe, run_here
 from tests.trainer.test_layouts import STACKS, layout_of
 
+pytestmark = pytest.mark.slow
+
 SCORINGS = {"validation": Scoring("validation", most_tokens=320, span=32)}
 SHAPE = Shape(width=32, layers=2, heads=4, vocab_size=263)
 MOVES = [

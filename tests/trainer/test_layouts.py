@@ -17,6 +17,8 @@ from autotune.tasks.shapes import Shape
 from autotune.techniques.stack import formula_settings
 from tests.support import as_subject, make_recipe
 
+pytestmark = pytest.mark.slow
+
 ROWS, STEPS = 8, 4
 # Five batches, so that replicas get unequal shares.
 SCORINGS = {"validation": Scoring("validation", most_tokens=320, span=32)}
