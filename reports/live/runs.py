@@ -23,9 +23,9 @@ from autotune.recipe.trials import settings_of
 from reports.pages import read_rows, write_rows
 
 RESULTS = Path(__file__).with_name("runs.json")
-# The command itself, with the formula's learning rate multiplied by a factor.
-_WITH_WRONG_RATE = (
-    "import functools, autotune.space.formula as f; f.Formula = functools.partial(f.Formula, {{'lr': {}}});"
+# The command itself, with the formula's values multiplied by factors.
+_WITH_FACTORS = (
+    "import functools, autotune.space.formula as f; f.Formula = functools.partial(f.Formula, {});"
     "from autotune.cli.main import main; main()"
 )
 
@@ -39,6 +39,7 @@ class Cell:
     busy: bool = False
     """A process that spins on one core starts halfway through."""
     rate_factor: float = 1.0
+    size_factor: float = 1.0
     program: tuple[str, ...] = ("-m", "autotune")
 
     @property
@@ -71,7 +72,8 @@ def measured(cell: Cell, data: Path) -> dict[str, Any]:
 
 def run(cell: Cell, data: Path) -> dict[str, Any]:
     """Every run starts from an empty data cache, so it pays for its own tokenising."""
-    program = cell.program if cell.rate_factor == 1 else ["-c", _WITH_WRONG_RATE.format(cell.rate_factor)]
+    factors = {"lr": cell.rate_factor, "params": cell.size_factor}
+    program = cell.program if set(factors.values()) == {1} else ["-c", _WITH_FACTORS.format(factors)]
     corpus = ["--data", str(data.absolute() / "text/books")] if cell.corpus == "books" else []
     command = [sys.executable, *program, "--budget", f"{cell.seconds}s", "--seed", str(cell.seed), *corpus]
     with tempfile.TemporaryDirectory() as folder:
@@ -136,9 +138,9 @@ def _stepping_seconds(events: list[dict[str, Any]]) -> float:
     """Core-seconds in the steps of trials and of the final run."""
     layouts = {each["name"]: Layout(**each["recipe"]["layout"]) for each in events if each["event"] == "reserved"}
     return sum(
-        each["steps"] * each["step_seconds"] * layouts[each["name"]].ranks * layouts[each["name"]].threads
+        each["stepping_seconds"] * layouts[each["name"]].ranks * layouts[each["name"]].threads
         for each in events
-        if each["event"] == "settled" and each.get("step_seconds") and not each["name"].startswith("probe")
+        if each["event"] == "settled" and "stepping_seconds" in each and not each["name"].startswith("probe")
     )
 
 

@@ -7,14 +7,17 @@ from statistics import fmean
 from typing import Any
 
 from reports.pages import read_rows, write_page
+from reports.rivals.plot import draw
 
 RUNS = Path(__file__).with_name("runs.json")
+PLOT = RUNS.with_name("books.png")
 SHORT, LONG = 180, 720
 TASKS = {
     "books": "`lm` on the books: bits per byte",
+    "gpt2": "The same, against the conventional recipe",
     "stdlib": "`lm` on the standard library's source: bits per byte",
     "fashion": "`image` on Fashion-MNIST: accuracy",
-    "own": "The own-model example: RMSE",
+    "own": "The own-model example: RMSE, of which about 0.02 is noise in the data",
 }
 OURS = {"autotune": "autotune", "formula": "`--no-search`", "limit": "The limit"}
 RIVALS = {"tpe": "TPE and ASHA", "cfo": "FLAML's CFO", "conventional": "The conventional recipe"}
@@ -23,22 +26,26 @@ METHOD = f"""\
 # Against other tuners
 
 Measured by `python -m reports.rivals.benchmark`: whole runs, one at a time, each from an empty data cache and scored
-on the test split. A dash is a run that has not been made. The runs of one task and seed are from one machine.
+on the test split. A dash is a run that has not been made. The runs in one column of a table are from one machine,
+but seeds and tables differ in machine: compare down a column.
 
 - A **tuner** takes the place of autotune's search and nothing else, so start-up, trainer, layout and deadline are the
   same. Its space is autotune's: the same choices and sizes, and each number within three of the prior's standard
-  deviations. Its first trial is the formula for the final run, and it trains its best trial again.
+  deviations. Its first trial is the formula for the final run, and it trains its best trial again. So it has
+  [all that the formula adds on CPUs](../../docs/settings.md#on-cpus).
 - Its longest trial is a third of the search, on one core. ASHA may stop one at a ninth or a third of that. CFO has
   FLAML's own scheduler, which starts at a third.
 - Each tuner gets the best of two spaces and two search shares, settled on the books with another seed.
 - **The conventional recipe** is GPT-2's block with AdamW and a cosine schedule, and no search. Its rate and size are
-  picked in hindsight for each budget, with another seed. Its batch and sequence length are the formula's.
+  picked in hindsight for each budget, on one of the scored seeds. Its batch and sequence length are the formula's.
 - **The limit** is the recipe of the best {SHORT} s run so far, trained with no search.
 - The **multiplier** is the budget that a rival needs for autotune's mean score at {SHORT} s, over {SHORT} s. It is
   interpolated in log time between {SHORT} s and {LONG} s, and only bounded outside them.
 """
 
 Rows = dict[str, dict[str, Any]]
+Scores = dict[tuple[str, int], dict[str, float]]
+"""For each contender and budget, each seed's test score."""
 
 
 def multiplier(ours: float, short: float, long: float) -> str:
@@ -50,13 +57,42 @@ def multiplier(ours: float, short: float, long: float) -> str:
     return f"{(LONG / SHORT) ** ((short - ours) / (short - long)):.1f}"
 
 
-def _scores(rows: Rows, task: str) -> dict[tuple[str, int], dict[str, float]]:
-    found: dict[tuple[str, int], dict[str, float]] = {}
+def _scores(rows: Rows, task: str) -> Scores:
+    found: Scores = {}
     for name, row in rows.items():
         if name.startswith(f"{task} "):
             _, seed, who, seconds = name.split()
             found.setdefault((who, int(seconds)), {})[seed] = row["test"] or math.nan
     return found
+
+
+def _paired(scores: Scores, *runs: tuple[str, int]) -> dict[str, list[float]]:
+    """The runs' scores on each seed that has them all. Seeds differ by machine too, so no others may be compared."""
+    seeds = set.intersection(*(set(scores.get(run, {})) for run in runs))
+    return {seed: [scores[run][seed] for run in runs] for seed in sorted(seeds)}
+
+
+def _means(paired: dict[str, list[float]]) -> Iterator[float]:
+    return map(fmean, zip(*paired.values(), strict=True))
+
+
+def _against(rows: Rows, rival: str) -> dict[str, list[float]]:
+    scores = _scores(rows, "gpt2" if rival == "conventional" else "books")
+    return _paired(scores, ("autotune", SHORT), (rival, SHORT), (rival, LONG))
+
+
+def _multipliers(rows: Rows) -> Iterator[str]:
+    yield from ("## The budget multiplier on the books", "")
+    yield from ("| Against | Multiplier | Target | Seed by seed |", "|---" * 4 + "|")
+    for rival, target in TARGETS.items():
+        if paired := _against(rows, rival):
+            each = ", ".join(f"{seed}: {multiplier(*three)}" for seed, three in paired.items())
+            yield f"| {RIVALS[rival]} | **{multiplier(*_means(paired))}** | {target} | {each} |"
+    yield ""
+    if paired := _paired(_scores(rows, "books"), ("autotune", SHORT), ("limit", SHORT)):
+        ours, limit = _means(paired)
+        yield f"autotune's loss is **{ours / limit - 1:+.1%}** from the limit's; the target is 3%.\n"
+    yield f"![Test score against budget]({PLOT.name})\n"
 
 
 def _task(rows: Rows, task: str) -> Iterator[str]:
@@ -71,19 +107,31 @@ def _task(rows: Rows, task: str) -> Iterator[str]:
     for who, label in (OURS | RIVALS).items():
         for seconds in (SHORT, LONG):
             if each := scores.get((who, seconds)):
-                cells = " | ".join(f"{each[seed]:.4f}" if seed in each else "-" for seed in seeds)
-                mean = f"{fmean(each.values()):.4f}" if len(each) == len(seeds) else "-"
+                cells = " | ".join(f"{each[seed]:#.5g}" if seed in each else "-" for seed in seeds)
+                mean = f"{fmean(each.values()):#.5g}" if len(each) == len(seeds) else "-"
                 yield f"| {label} | {seconds} s | {cells} | {mean} |"
     yield ""
-    for rival, target in TARGETS.items():
-        three = [scores.get(key, {}) for key in (("autotune", SHORT), (rival, SHORT), (rival, LONG))]
-        if shared := set.intersection(*map(set, three)):
-            found = multiplier(*(fmean(each[seed] for seed in shared) for each in three))
-            yield f"{RIVALS[rival]}: a multiplier of **{found}** on {len(shared)} seed(s); the target is {target}.\n"
+
+
+def _plot(rows: Rows) -> None:
+    curves = {
+        label: {
+            SHORT: [short / ours - 1 for ours, short, _ in seeds],
+            LONG: [long / ours - 1 for ours, _, long in seeds],
+        }
+        for rival, label in RIVALS.items()
+        if (seeds := _against(rows, rival).values())
+    }
+    if curves:
+        draw(SHORT, curves, PLOT)
 
 
 def _machines(rows: Rows, task: str) -> str:
-    return f"On {'. And on '.join(sorted({row['machine'] for name, row in rows.items() if name.startswith(task)}))}."
+    seeds: dict[str, set[str]] = {}
+    for name, row in rows.items():
+        if name.startswith(f"{task} "):
+            seeds.setdefault(row["machine"], set()).add(name.split()[1])
+    return "\n".join(f"- Seed {' and '.join(sorted(each))}: {machine}." for machine, each in seeds.items())
 
 
 def _pace(rows: Rows) -> Iterator[str]:
@@ -91,14 +139,14 @@ def _pace(rows: Rows) -> Iterator[str]:
     if not (runs := {name.split()[1]: row for name, row in rows.items() if name.startswith("pace ")}):
         yield from ("Not measured yet.", "")
         return
-    yield from (_machines(rows, "pace"), "The targets are under 12 s, and 85% or more.", "")
+    yield from (_machines(rows, "pace"), "", "The targets are under 12 s, and 85% or more.", "")
     yield from (
-        "| Seed | To the first trial's first step | Cores' time in training steps | Seconds |",
-        "|---" * 4 + "|",
+        "| Seed | To the first trial's first step | Cores' time in training steps | Test score | Seconds |",
+        "|---" * 5 + "|",
     )
     for seed, row in runs.items():
         phases = ", ".join(f"{name} {seconds:g}" for name, seconds in row["phases"].items())
-        yield f"| {seed} | {row['first_step']} s | {row['stepping']:.1%} | {phases} |"
+        yield f"| {seed} | {row['first_step']} s | {row['stepping']:.1%} | {row['test']:.3f} | {phases} |"
     yield ""
 
 
@@ -117,5 +165,6 @@ def _hindsight(rows: Rows) -> Iterator[str]:
 
 def write_results() -> None:
     rows = read_rows(RUNS)
+    _plot(rows)
     sections = [line for task in TASKS for line in _task(rows, task)]
-    write_page(RUNS.with_name("results.md"), [METHOD, *sections, *_pace(rows), *_hindsight(rows)])
+    write_page(RUNS.with_name("results.md"), [METHOD, *_multipliers(rows), *sections, *_pace(rows), *_hindsight(rows)])

@@ -15,6 +15,7 @@ from autotune.api.run import Run
 from autotune.api.search import Chosen
 from autotune.cluster.gang import Deadline
 from autotune.cluster.pool import Pool
+from autotune.cluster.ray_private import tune_keeps_actors
 from autotune.cluster.trials import TUNE_SETTINGS
 from autotune.search.ladder import Ladder
 from autotune.search.planner import Planner
@@ -129,7 +130,7 @@ def search(name: str, share: float, run: Run, pool: Pool, planner: Planner, *_: 
         recipe = recipe and recipe.replace(steps=max(recipe.steps, _FEWEST_STEPS))
         return Order(recipe, rungs, gangs, ladder.subset, planner.subject.metric, deadline)
 
-    with mock.patch.dict(os.environ, TUNE_SETTINGS):
+    with mock.patch.dict(os.environ, TUNE_SETTINGS), tune_keeps_actors(len(gangs)):
         analysis = tune.run(
             RungTrial,
             search_alg=_WithOrders(searcher, len(gangs), order, end - _WINDING_UP_SECONDS),
