@@ -26,8 +26,8 @@ METHOD = f"""\
 # Against other tuners
 
 Measured by `python -m reports.rivals.benchmark`: whole runs, one at a time, each from an empty data cache and scored
-on the test split. A dash is a run that has not been made. The runs in one column of a table are from one machine,
-but seeds and tables differ in machine: compare down a column.
+on the test split. A dash is a run that has not been made. The runs in one column of a table are from one model of
+machine, but seeds and tables differ in machine: compare down a column.
 
 - A **tuner** takes the place of autotune's search and nothing else, so start-up, trainer, layout and deadline are the
   same. Its space is autotune's: the same choices and sizes, and each number within three of the prior's standard
@@ -37,7 +37,8 @@ but seeds and tables differ in machine: compare down a column.
   FLAML's own scheduler, which starts at a third.
 - Each tuner gets the best of two spaces and two search shares, settled on the books with another seed.
 - **The conventional recipe** is GPT-2's block with AdamW and a cosine schedule, and no search. Its rate and size are
-  picked in hindsight for each budget, on one of the scored seeds. Its batch and sequence length are the formula's.
+  picked in hindsight for each budget, on one of the scored seeds. They are factors on the formula, whose size follows
+  the measured speed and so can differ by a step between runs. Its batch and sequence length are the formula's.
 - **The limit** is the recipe of the best {SHORT} s run so far, trained with no search.
 - The **multiplier** is the budget that a rival needs for autotune's mean score at {SHORT} s, over {SHORT} s. It is
   interpolated in log time between {SHORT} s and {LONG} s, and only bounded outside them.
@@ -131,7 +132,7 @@ def _machines(rows: Rows, task: str) -> str:
     for name, row in rows.items():
         if name.startswith(f"{task} "):
             seeds.setdefault(row["machine"], set()).add(name.split()[1])
-    return "\n".join(f"- Seed {' and '.join(sorted(each))}: {machine}." for machine, each in seeds.items())
+    return "\n".join(f"- Seed {', '.join(sorted(each))}: {machine}." for machine, each in seeds.items())
 
 
 def _pace(rows: Rows) -> Iterator[str]:
