@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn import functional
 
+from autotune.nn.gathering import gathered
 from autotune.nn.randomness import own_randomness
 
 Memory = dict[int, Tensor]
@@ -26,12 +27,6 @@ def _joined(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
 def _put_back(tensors: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
     for tensor, part in zip(tensors, parts, strict=True):
         tensor.copy_(part)
-
-
-def _gathered(own: Tensor) -> list[Tensor]:
-    everyones = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
-    distributed.all_gather(everyones, own)
-    return everyones
 
 
 def average_whole(tensors: Sequence[Tensor]) -> None:
@@ -54,7 +49,7 @@ def average_signs(tensors: Sequence[Tensor], errors: Memory) -> None:
 
     errors[0] = flat - decoded(signs, sizes)
     flat.zero_()
-    for message in zip(_gathered(signs), _gathered(sizes), strict=True):
+    for message in zip(gathered(signs), gathered(sizes), strict=True):
         flat += decoded(*message) / distributed.get_world_size()
     _put_back(tensors, parts)
 

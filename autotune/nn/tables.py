@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
+from autotune.nn.gathering import gathered
+
 _MIXER, _PRIME = 1_000_003, 2**31 - 1
 _PRIOR_READS = 200
 """A row moves as if it had been read so often before. Plain Adagrad would learn a rare one's targets by heart."""
@@ -59,8 +61,4 @@ def _joined(parts: tuple[Tensor, ...]) -> Tensor:
 
 
 def _of_all_ranks(own: Tensor) -> Tensor:
-    if (ranks := distributed.get_world_size()) == 1:
-        return own
-    everyones = own.new_empty(ranks, *own.shape)
-    distributed.all_gather(list(everyones), own.contiguous())
-    return everyones.flatten(0, 1)
+    return own if distributed.get_world_size() == 1 else gathered(own).flatten(0, 1)
