@@ -68,7 +68,7 @@ def planner_for(task: str, factors: dict[str, float], settings: dict[str, Value]
     return Planner(subject, data, find_devices(0, 1), space, formula, True, seed)
 
 
-def train_for(recipe: Recipe, subject: Subject, seconds: float | None) -> tuple[int, float | None]:
+def _train(recipe: Recipe, subject: Subject, seconds: float | None) -> tuple[int, float | None]:
     """The steps taken, and the score unless it diverged."""
     with process_group("cpu"), open_engine(recipe, subject, CPU) as engine:
         pace, steps = Pace(recipe.steps, seconds and time.monotonic() + seconds), 0
@@ -80,13 +80,17 @@ def train_for(recipe: Recipe, subject: Subject, seconds: float | None) -> tuple[
         return steps, round(value, 5) if math.isfinite(value) else None
 
 
-def run(cell: Cell) -> dict[str, Any]:
+def train_for(recipe: Recipe, subject: Subject, seconds: float) -> tuple[int, float | None]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    _train(recipe.replace(steps=2), subject, None)  # loads any library that it needs
+    return _train(recipe.replace(steps=ENDLESS), subject, seconds)
+
+
+def run(cell: Cell) -> dict[str, Any]:
     planner = planner_for(cell.task, cell.factors, cell.settings, cell.seed)
     recipe = planner.recipe(nearest_size(planner.sizes, cell.params), cell.tokens, {}, planner.system)
     assert recipe, f"{cell} cannot run"
-    train_for(recipe.replace(steps=2), planner.subject, None)  # loads any library that it needs
-    steps, value = train_for(recipe.replace(steps=ENDLESS), planner.subject, cell.seconds)
+    steps, value = train_for(recipe, planner.subject, cell.seconds)
     dials = {name: getattr(recipe, name) for name in ("batch_tokens", "seq_len", "lr")}
     work = {
         "tokens": steps * recipe.batch_tokens,

@@ -5,7 +5,6 @@ python -m reports.techniques.lookups DATA
 
 import argparse
 import math
-import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from itertools import product
@@ -22,7 +21,6 @@ from autotune.search.planner import Planner
 from autotune.space.dimensions import Dimensions
 from autotune.space.formula import Formula
 from autotune.space.space import Space
-from autotune.tasks.base import ENDLESS
 from autotune.tasks.lm import DecoderSubject
 from autotune.tasks.sizes import nearest_size
 from autotune.tasks.stock import CpuRules
@@ -55,15 +53,13 @@ def _subject(sources: tuple[str, ...]) -> DecoderSubject:
 
 
 def _score(sources: tuple[str, ...], variant: str, seed: int) -> float | None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     subject, (left_out, times) = _subject(sources), VARIANTS[variant]
     space = Dimensions(Space(dict.fromkeys(left_out, False)), subject.traits, subject.rules)
     data, formula = Data(tokenizer=TOKENIZER), Formula(rules=subject.rules)
     planner = Planner(subject, data, find_devices(0, 1), space, formula, True, seed)
     recipe = planner.recipe(nearest_size(planner.sizes, PARAMS), times * TOKENS, {}, planner.system)
     assert recipe
-    train_for(recipe.replace(steps=2), subject, None)
-    return train_for(recipe.replace(steps=ENDLESS), subject, times * SECONDS)[1]
+    return train_for(recipe, subject, times * SECONDS)[1]
 
 
 def _write(rows: dict[str, Any]) -> None:
