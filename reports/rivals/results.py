@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from reports.pages import read_rows, write_page
@@ -15,8 +15,8 @@ SHORT, LONG = 180, 720
 TASKS = {
     "books": "`lm` on the books: bits per byte",
     "gpt2": "The same, against the conventional recipe",
-    "stdlib": "`lm` on the standard library's source: bits per byte",
-    "fashion": "`image` on Fashion-MNIST: accuracy",
+    "stdlib": "`lm` on the standard library's source, on which the formula was set: bits per byte",
+    "fashion": "`image` on Fashion-MNIST, on which the techniques' priors were measured: accuracy",
     "own": "The own-model example: RMSE, of which about 0.02 is noise in the data",
 }
 OURS = {"autotune": "autotune", "formula": "`--no-search`", "limit": "The limit"}
@@ -77,9 +77,9 @@ def _means(paired: dict[str, list[float]]) -> Iterator[float]:
     return map(fmean, zip(*paired.values(), strict=True))
 
 
-def _against(rows: Rows, rival: str) -> dict[str, list[float]]:
+def _against(rows: Rows, rival: str, ours: str = "autotune") -> dict[str, list[float]]:
     scores = _scores(rows, "gpt2" if rival == "conventional" else "books")
-    return _paired(scores, ("autotune", SHORT), (rival, SHORT), (rival, LONG))
+    return _paired(scores, (ours, SHORT), (rival, SHORT), (rival, LONG))
 
 
 def _multipliers(rows: Rows) -> Iterator[str]:
@@ -90,10 +90,20 @@ def _multipliers(rows: Rows) -> Iterator[str]:
             each = ", ".join(f"{seed}: {multiplier(*three)}" for seed, three in paired.items())
             yield f"| {RIVALS[rival]} | **{multiplier(*_means(paired))}** | {target} | {each} |"
     yield ""
+    if paired := _against(rows, "tpe", "formula"):
+        yield f"With `--no-search` in autotune's place, the first row is {multiplier(*_means(paired))}.\n"
     if paired := _paired(_scores(rows, "books"), ("autotune", SHORT), ("limit", SHORT)):
         ours, limit = _means(paired)
         yield f"autotune's loss is **{ours / limit - 1:+.1%}** from the limit's; the target is 3%.\n"
     yield f"![Test score against budget]({PLOT.name})\n"
+
+
+def _forecasts(rows: Rows) -> Iterator[str]:
+    on_books = (row for name, row in rows.items() if name.startswith(("books", "gpt2", "pace")))
+    # A run that serves two tables is kept under both names.
+    pairs = {(row["forecast"]["value"], row["validation"]) for row in on_books if row["forecast"]["value"]}
+    if errors := [abs(forecast / found - 1) for forecast, found in pairs]:
+        yield f"Over autotune's {len(errors)} runs on the books, the forecast's median error is {median(errors):.1%}.\n"
 
 
 def _task(rows: Rows, task: str) -> Iterator[str]:
@@ -168,4 +178,5 @@ def write_results() -> None:
     rows = read_rows(RUNS)
     _plot(rows)
     sections = [line for task in TASKS for line in _task(rows, task)]
-    write_page(RUNS.with_name("results.md"), [METHOD, *_multipliers(rows), *sections, *_pace(rows), *_hindsight(rows)])
+    page = [METHOD, *_multipliers(rows), *_forecasts(rows), *sections, *_pace(rows), *_hindsight(rows)]
+    write_page(RUNS.with_name("results.md"), page)
