@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from autotune.core import clock  # noqa: F401 (a budget counts from here)
+
 if TYPE_CHECKING:
     from autotune.api.evaluate import evaluate
     from autotune.api.export import export

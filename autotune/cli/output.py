@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from autotune.core.appending import Forgiving
+from autotune.core.clock import STARTED
 from autotune.core.jsonio import to_json
 from autotune.core.signals import outlive_terminal
 
@@ -23,12 +24,11 @@ def print_json(document: object) -> None:
 def run_and_print(call: Callable[..., "Result"], given: dict[str, Any]) -> None:
     """Losing the terminal or stdout loses the output, and nothing else."""
     from autotune.api.summary import summarise
-    from autotune.core.ledger import process_start
 
     outlive_terminal()
     sys.stdout, sys.stderr = Forgiving(sys.stdout), Forgiving(sys.stderr)
     as_json = given.pop("json", False)
-    result = call(**given, _started=process_start())
+    result = call(**given, _started=STARTED)
     if as_json:
         print_json(result.to_dict())
     else:

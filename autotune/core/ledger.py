@@ -1,28 +1,13 @@
 """The one account of a run's budget, from start-up to saving."""
 
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
-
-import psutil
 
 from autotune.core.budget import Budget
 from autotune.core.errors import RunError
 from autotune.core.journal import Journal
-
-
-def process_start() -> float:
-    """When this process began, on the monotonic clock."""
-    try:
-        # psutil's figure is rounded to the second of boot, and can be a second out.
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, AttributeError):
-        age = time.time() - psutil.Process().create_time()
-    return time.monotonic() - age
 
 
 class Ledger:

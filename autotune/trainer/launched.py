@@ -7,9 +7,9 @@ from pathlib import Path
 from torch import distributed
 
 from autotune.core.budget import parse_budget
+from autotune.core.clock import STARTED
 from autotune.core.devices import find_devices
 from autotune.core.errors import InputError, RunError
-from autotune.core.ledger import process_start
 from autotune.cost.flops import affordable_steps
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
@@ -44,7 +44,7 @@ def train_launched(recipe_path: Path, out: Path, task: str | None = None) -> Eva
         if rank == 0:
             recipe.save(out / "recipe.yaml")
         job = replace(final_job(recipe, subject), seconds=seconds, save_to=out / "model")
-        outcome = run_job(job, subject, process_start())
+        outcome = run_job(job, subject, STARTED)
     if outcome.status != "finished":
         raise RunError(f"The run {outcome.status}: {outcome.error}.")
     return Evaluation(subject.metric.name, outcome.scores["test"], "test") if rank == 0 else None

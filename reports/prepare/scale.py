@@ -39,15 +39,15 @@ from autotune.api.corpus import read_corpus, tokens_for
 from autotune.api.request import Allowances
 from autotune.api.run import Run
 from autotune.core.devices import find_devices
-from autotune.core.ledger import process_start
+from autotune.core.clock import STARTED
 
 data, tokenizer, out = sys.argv[1:]
 devices = find_devices()
 allowances = Allowances.read("1h", None, devices)
-run = Run(allowances, devices, pathlib.Path(out), process_start(), True)
+run = Run(allowances, devices, pathlib.Path(out), STARTED, True)
 with tokens_for(run, (data,), read_corpus((data,), {}, allowances), tokenizer) as store:
     next(store.batches(1024, 64, 0))
-    print(time.monotonic() - process_start())
+    print(time.monotonic() - STARTED)
 """
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from autotune.core.ledger import process_start
+from autotune.core.clock import STARTED
 
 BATCH = 128
 MODELS = {"dolly": "distilbert/distilgpt2", "banking77": "distilbert/distilbert-base-uncased"}
@@ -25,8 +25,8 @@ REGRESSION = f"{Path(__file__).with_name('regression.py')}:task"
 
 
 def clock(seconds: float) -> Callable[[], float]:
-    """The fraction spent of what is left of `seconds`, which count from the start of the process."""
-    began, end = time.monotonic(), process_start() + seconds
+    """The fraction spent of what is left of `seconds`, which count from the imports."""
+    began, end = time.monotonic(), STARTED + seconds
     return lambda: min(1.0, (time.monotonic() - began) / (end - began))
 
 

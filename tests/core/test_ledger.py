@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from autotune.core.budget import Budget
@@ -45,3 +48,9 @@ def test_a_newer_journal_is_refused(tmp_path):
 def test_a_format_1_journal_opens():
     events = read_journal(ROOT / "tests/samples/run-format-1/journal.jsonl")
     assert (events[0]["format"], events[-1]["status"]) == (1, "finished")
+
+
+def test_the_clock_starts_with_autotune_and_not_with_the_shell_that_it_replaces():
+    program = "import time; before = time.monotonic(); from autotune.core.clock import STARTED; print(STARTED - before)"
+    done = subprocess.run(["sh", "-c", 'sleep 0.3; exec "$@"', "-", sys.executable, "-c", program], capture_output=True)
+    assert float(done.stdout) >= 0

@@ -1,0 +1,6 @@
+"""When autotune began."""
+
+import time
+
+STARTED = time.monotonic()
+"""The package's first import. The process may be far older, as `exec` keeps the start time of the shell."""
