@@ -85,10 +85,15 @@ def _memory(workload: Workload, holding: Holding, runtime: Runtime = OURS) -> Me
     state = trained * (own_state + 4 * bool(zero)) * (part if zero else 1)
     gradients = 4 * trained * (part if zero >= 2 else 1 + part * (zero == 1 and not layout.half_weights))
     gradients += 2 * trained * (zero == 1 and layout.half_weights)  # as they are made, before they are summed in fp32
+    matrices = trained * footprint.matrix_weights / max(1, footprint.trained_weights) * ("muon" in stack)
+    # DeepSpeed keeps a pass's gradients for Muon beside their sum, and steps a copy of its momentum.
+    gradients += 4 * matrices * part * (2 * (zero == 2) + (zero == 1 and not layout.half_weights))
     host = 0.0
     if layout.offload != "none":
         host = state * (layout.offload == "cpu") + 4 * trained * part + weights * part * (zero == 3)
-        state, gradients = 0.0, 4 * trained * (zero == 1)
+        host += 4 * matrices * part * (zero == 2)
+        summed_here = (trained - matrices) * part * (zero == 2 and layout.half_weights)
+        state, gradients = 0.0, 4 * (trained * (zero == 1) + summed_here)
     state += trained * stack.kept_bytes
     if zero == 3:
         in_use = weights * min(1.0, 3 / max(1, footprint.layers))  # the running block, the next and a gradient

@@ -16,7 +16,9 @@ class Runtime(NamedTuple):
     overlapped_stages: tuple[int, ...] = ()
     """The ZeRO stages, of 0 and 1, at which gradients and new weights travel during a pass."""
     scatters_gradients: bool = False
-    """At ZeRO-1 a rank gets only its own share of the sum, for half the traffic."""
+    """At ZeRO 1 and 2 a rank gets only its own share of the sum, for half the traffic of an all-reduce."""
+    rounds_gradients: bool = False
+    """They travel in the weights' type, and not in fp32."""
     stages: Callable[[Geometry, int], tuple[int, ...]] = Geometry.stages
     """How many blocks it gives each stage of a pipeline."""
 

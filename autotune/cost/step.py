@@ -214,9 +214,32 @@ class _StepModel:
         experts = self._ring(layout.dp // layout.ep, layout.ep).gather(bytes_each * holding.expert_weights)
         return dense.waiting + experts.waiting, dense.sending + experts.sending
 
+    def _summing(self) -> list[float]:
+        """What it takes to sum the gradients, as gathers of so many bytes for each weight. An all-reduce is two."""
+        layout, runtime = self.layout, self.runtime
+        is_scattered = "muon" not in self.stack if layout.zero == 3 else layout.zero and runtime.scatters_gradients
+        size = 2 if layout.half_weights and runtime.rounds_gradients else 4
+        return [size * self.stack.gradient_traffic(self.footprint, layout.peers)] * (1 if is_scattered else 2)
+
+    def _sharing_updates(self) -> list[float]:
+        """The gathers that follow the sum, in bytes for each weight."""
+        layout, footprint = self.layout, self.footprint
+        gathers = [2.0 if layout.half_weights else 4.0] * (layout.zero in (1, 2))
+        if "muon" in self.stack:
+            matrices = min(1.0, footprint.matrix_weights / max(1, footprint.trained_weights))
+            if not layout.zero:  # each matrix's update, from the rank that made it
+                gathers += [matrices * (2 if self.stack.precision.outside_blocks == "bf16" else 4)]
+            elif layout.offload != "none":  # gradient and momentum are made whole, and every rank makes every update
+                gathers += [4 * matrices] * 2
+            elif layout.zero == 3:  # or one rank makes each, and sends both round again, padded to the largest
+                padded = len(footprint.matrices) * footprint.largest_matrix / max(1, footprint.matrix_weights)
+                gathers += [4 * matrices, 4 * matrices * padded] * 2
+        return gathers
+
     def gathering(self, holding: Holding) -> float:
         layout, size = self.layout, 2 if self.layout.half_weights else 4
-        seconds = sum(self._among_peers(holding, size * self.trained_share)) if layout.zero >= 2 else 0.0
+        gathers = self._summing() if layout.zero >= 2 else []
+        seconds = sum(sum(self._among_peers(holding, each * self.trained_share)) for each in gathers)
         if layout.zero == 3:
             size_each = size * self.trained_share + self.footprint.frozen_weight_bytes * (1 - self.trained_share)
             seconds += 2 * self.peers.gather(size_each * holding.weights, self.footprint.layers + 1).seconds
@@ -229,9 +252,7 @@ class _StepModel:
         own = trained / (layout.peers if layout.zero else 1)
         # The weight, its gradient and the state are read; all but the gradient written. ZeRO also copies them.
         update = own * (28 + 2 * self.stack.optimizer.state_bytes(footprint)) + 24 * trained * bool(layout.zero)
-        # Below ZeRO-2 gradients are all-reduced after the last pass; at stages 1 and 2 new weights are gathered.
-        halves = {0: 2, 1: 2 - self.runtime.scatters_gradients}.get(layout.zero, 0)
-        gathers = [4 * self.stack.gradient_traffic(footprint, layout.peers)] * halves + [size] * (layout.zero in (1, 2))
+        gathers = self._summing() * (layout.zero < 2) + self._sharing_updates()  # from ZeRO-2 on, every pass sums
         costs = [self._among_peers(holding, each * self.trained_share) for each in gathers]
         rows = layout.micro_batch * layout.grad_accum * footprint.seq_len
         if read := 4 * footprint.sparse_reads * rows * layout.dp:  # every replica applies the whole batch's

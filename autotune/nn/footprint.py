@@ -65,6 +65,10 @@ class Footprint:
         return sum(rows * columns for rows, columns in self.matrices)
 
     @cached_property
+    def largest_matrix(self) -> int:
+        return max((rows * columns for rows, columns in self.matrices), default=0)
+
+    @cached_property
     def orthogonalising(self) -> tuple[int, int]:
         """The FLOPs to orthogonalise all the matrices, and the dearest one."""
         each = [orthogonalise_flops(*shape) for shape in self.matrices]

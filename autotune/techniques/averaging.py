@@ -42,7 +42,7 @@ class _Averaging(Technique, ABC):
 
         def take_over() -> None:
             for average, weight in zip(kept.averages, weights, strict=True):
-                weight.copy_(average)
+                weight.data = average.to(torch.promote_types(weight.dtype, average.dtype))  # bfloat16 would round it
 
         return Follower(after_update=fold_in, finish=take_over, state=kept)
 

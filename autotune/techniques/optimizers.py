@@ -83,6 +83,11 @@ class Muon(Optimizer):
     def state_bytes(self, footprint: Footprint) -> float:
         return 8 - 4 * min(1.0, footprint.matrix_weights / max(1, footprint.trained_weights))
 
+    def deepspeed(self, layout: Layout) -> dict[str, Any]:
+        # ZeRO-3 refuses to scatter Muon's gradients. With bfloat16 weights, stages 1 and 2 would drop the gradient of
+        # each Adam parameter that comes just before a Muon matrix in a bucket, such as a norm's gain.
+        return {"zero_optimization": {"reduce_scatter": False}} if layout.zero == 3 or layout.half_weights else {}
+
     def conflict(self, stack: Stack, layout: Layout) -> str | None:
         if layout.ep > 1 or layout.offload == "nvme":
             return "it works with neither layout.ep nor offloading to NVMe; set optimizer=adamw"

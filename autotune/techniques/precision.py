@@ -60,7 +60,8 @@ class Bf16(Precision):
         return super().unavailable(devices)
 
     def deepspeed(self, layout: Layout) -> dict[str, Any]:
-        halved = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+        halved: dict[str, Any] = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+        halved["communication_data_type"] = "fp32"
         return _autocast("bfloat16") | (halved if layout.half_weights else {})
 
 

@@ -63,11 +63,46 @@ def skip_reduction(engine: Any) -> None:
     engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
 
 
-def accumulate_all_groups_alike(engine: Any) -> None:
-    """With Muon and bfloat16 weights, ZeRO-2 keeps only Adam's groups in fp32 buffers. It then drops the gradient of
-    any of their parameters that comes just before a Muon matrix in a bucket, such as a norm's gain.
+def sum_in_fp32(engine: Any) -> None:
+    """For bfloat16 weights. Under autocast ZeRO ignores `communication_data_type`, and sends gradients in their
+    weights' type. Its own way to change that would also have ZeRO-3 gather the weights in fp32.
     """
-    engine.optimizer._use_compact_grad_partition_buffer = lambda group: False
+    zero, stage = engine.optimizer, engine.zero_optimization_stage()
+    if isinstance(zero, BF16_Optimizer):
+        return
+    bucket = zero.ipg_buckets[torch.float32] = zero.ipg_buckets.pop(torch.bfloat16)
+    zero.get_param_comm_dtype = lambda _: torch.float32
+    if stage == 3:
+        bucket.buffer = bucket.buffer.float()
+    elif stage == 2:
+        _accumulate_in_fp32(zero, engine.gradient_accumulation_steps())
+
+
+def _accumulate_in_fp32(zero: Any, passes: int) -> None:
+    """ZeRO-2 honours `grad_accum_dtype` for Adam's groups only. Muon's gradients stay in their weights' type through
+    every buffer, and its momentum follows them.
+    """
+    process, copy = zero.process_gradients, zero.copy_grads_in_partition
+
+    def widen(parameter: Any, group: int) -> None:
+        if parameter.grad is not None and parameter.numel() > zero.reduce_bucket_size:  # it passes the bucket by
+            parameter.grad.data = parameter.grad.data.float()
+        process(parameter, group)
+
+    def keep(parameter: Any, group: int) -> None:
+        if getattr(parameter, "use_muon", False) and not zero.cpu_offload:
+            parameter.grad.data = parameter.grad.data.clone()  # out of the bucket, which is used again
+        else:
+            copy(parameter, group)
+
+    zero._gradient_reduction_buffer_dtype = lambda: torch.float32
+    zero.process_gradients, zero.copy_grads_in_partition = widen, keep
+    if zero.cpu_offload:
+        zero.temp_grad_buffer_for_gpu_offload = zero.temp_grad_buffer_for_gpu_offload.float()
+        for index, group in enumerate(zero.optimizer.param_groups):
+            if group.get("use_muon") and passes > 1:
+                length = int(zero.partition_size[index])
+                zero.accumulated_grads_in_cpu[index] = torch.zeros(length, pin_memory=zero.cpu_offload_pin_memory)
 
 
 def sum_forward(own: torch.Tensor, group: Any) -> torch.Tensor:
@@ -139,7 +174,7 @@ def _start_in_any_layout(self: Any, optimizer: Any, *arguments: Any, **options: 
     self._uses_muon = isinstance(optimizer, muon_optimizer.MuonWithAuxAdam)
 
 
-def shardable(optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> torch.optim.Optimizer:
+def shardable(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """The same optimizer in a form that stays right when ZeRO flattens and cuts the parameters.
 
     ZeRO shows whole matrices only to its own Muon class, through `muon_update`. That function is
@@ -162,8 +197,6 @@ def shardable(optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> torch
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.use_muon, parameter.muon_num_heads = group["use_muon"], cut_of(parameter)
-    if config["zero_optimization"]["stage"] == 3:
-        config["zero_optimization"]["reduce_scatter"] = False
     sharded = muon_optimizer.MuonWithAuxAdam(optimizer.param_groups, adam_optimizer=torch.optim.AdamW)
     return cast(torch.optim.Optimizer, sharded)
 

@@ -126,15 +126,15 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Itera
         optimizer = optimizer_for(recipe, subject, roles)
         if stage:
             _drop_what_is_elsewhere(optimizer, stage)
-        if is_muon := isinstance(optimizer, Muon):
+        if isinstance(optimizer, Muon):
             optimizer.peers = mesh.peer_group
         if layout.zero:
-            optimizer = deepspeed_private.shardable(optimizer, config)
+            optimizer = deepspeed_private.shardable(optimizer)
         parts = {"model": stage.as_pipeline()} if stage else {"model": model, "mpu": mesh.grid}
         engine, *_ = deepspeed.initialize(**parts, optimizer=optimizer, config=config)
         closing.callback(engine.destroy)
-        if is_muon and layout.zero:
-            deepspeed_private.accumulate_all_groups_alike(engine)
+        if layout.half_weights:
+            deepspeed_private.sum_in_fp32(engine)
         tensors = named_tensors(model)
         training = Training([tensors[name] for name in changing], roles, optimizer, recipe.seed)
         training.model, training.layout, training.footprint = model, layout, subject.footprint(recipe.blueprint)

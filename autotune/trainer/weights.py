@@ -6,7 +6,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import safe_set_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from safetensors import safe_open
 from torch import distributed
 
@@ -27,7 +27,8 @@ def whole_weights(engine: Engine, names: Sequence[str]) -> dict[str, torch.Tenso
         home, parcel = homes.get(tensor, 0), [torch.empty(0)]
         if home == mesh.stage:
             with deepspeed.zero.GatheredParameters([tensor]):
-                whole = cut.join(tensor) if (cut := cut_of(tensor)) else tensor.detach()
+                own = _unrounded(tensor) if mesh.layout.half_weights else tensor.detach()
+                whole = cut.join(own) if (cut := cut_of(tensor)) else own
                 if rank == mesh.rank_of(home):
                     parcel = [whole.to("cpu", copy=True, memory_format=torch.contiguous_format)]
         if home and rank == mesh.rank_of(home):
@@ -35,9 +36,18 @@ def whole_weights(engine: Engine, names: Sequence[str]) -> dict[str, torch.Tenso
         elif home and not rank:
             distributed.recv_object_list(parcel, mesh.rank_of(home))
         if not rank:
-            is_halved = mesh.layout.half_weights and isinstance(tensor, torch.nn.Parameter)
-            weights[name] = parcel[0].float() if is_halved else parcel[0]
+            weights[name] = parcel[0]
     return weights
+
+
+def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
+    """A bfloat16 weight's fp32 master; unless a technique has put other values in the weight, which are then scored."""
+    if not isinstance(tensor, torch.nn.Parameter):
+        return tensor
+    master: torch.Tensor | None = safe_get_full_fp32_param(tensor) if tensor.requires_grad else None
+    if master is not None and torch.equal(master.to(tensor), tensor):
+        return master.to(tensor.device)
+    return tensor.detach().float()
 
 
 def save_model(

@@ -34,6 +34,7 @@ def _nanotron_stages(geometry: Geometry, count: int) -> tuple[int, ...]:
 
 
 NANOTRON = Runtime(splits_norms=True, overlapped_stages=(0,), scatters_gradients=True, stages=_nanotron_stages)
+FSDP = Runtime(scatters_gradients=True, rounds_gradients=True)
 MEGATRON_CORE = Runtime(splits_norms=True, overlaps_exchange=True, overlapped_stages=(0, 1), scatters_gradients=True)
 
 
@@ -125,7 +126,7 @@ def llm_foundry(folder: Path) -> Iterator[Row]:
             grad_accum=int(row["grad_accum"]),
             recompute="full" if row["activation_checkpointing"] == "True" else "none",
         )
-        yield Row(row["model"], _card(row), (workload,), float(row["tokens_per_s"]))
+        yield Row(row["model"], _card(row), (workload,), float(row["tokens_per_s"]), runtime=FSDP)
 
 
 def megatron(folder: Path) -> Iterator[Row]:
