@@ -187,7 +187,7 @@ def _keeping(recipe: Recipe, pinned: Space, scale_too: bool) -> Space:
     kept: dict[str, Any] = {name: value for name, value in recipe.techniques.items() if name not in by_speed}
     for name in [name for name in kept if name in PARAMETERS]:
         owner, value = selector(name)
-        if given.get(owner, value) != value:
+        if given.get(owner, value) != value or (name in recipe.scaling and not scale_too):
             del kept[name]
     is_loop = kind_of(recipe.task, None) is LOOP
     if (scale_too or is_loop) and recipe.model.params > 1:

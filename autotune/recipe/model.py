@@ -92,7 +92,7 @@ class Recipe(_Part):
     limits: dict[Literal["max_params", "epochs"], float] = {}
     """What rescaling has to keep to."""
     layout: Layout
-    scaling: dict[Literal["params", "batch_tokens", "seq_len", "lr", "weight_decay"], str] = {}
+    scaling: dict[Literal["params", "batch_tokens", "seq_len", "lr", "weight_decay", "muon.momentum"], str] = {}
     """Rules for rescaling, each in terms of tokens and those before it. One that is left out is the task's."""
     forecast: Forecast | None = None
     origin: Origin | None = None

@@ -6,6 +6,7 @@ from autotune.recipe.model import Recipe
 from autotune.search.planner import Planner
 from autotune.search.problem import Settings
 from autotune.search.system import System
+from autotune.tasks.rules import DIALS, MOMENTUM
 from autotune.tasks.sizes import AnySize
 
 
@@ -20,7 +21,9 @@ def as_final(planner: Planner, recipe: Recipe, allowance: float, budget: Budget)
     """Under a time budget the clock ends it, so its steps are only as many as the data allows."""
     most = max(1, planner.most_tokens // recipe.batch_tokens)
     scaled = ["params"] * (len(planner.sizes) > 1 and "trainer" in planner.subject.traits)
-    scaled += planner.subject.rules.dials
+    scaled += [name for name in planner.subject.rules.dials if name in DIALS]
+    earlier = planner.formula.recipe.scaling if planner.formula.recipe else {}
+    scaled += [MOMENTUM] * (MOMENTUM in recipe.techniques and MOMENTUM in (*planner.space.ruled, *earlier))
     recipe = recipe.replace(scaling={name: planner.formula.rule(name, recipe.techniques) for name in scaled})
     if planner.timed:
         return recipe.replace(budget=str(budget), steps=most)

@@ -72,7 +72,8 @@ class History:
 
     def _traits_of(self, runs: Sequence[Run]) -> Traits:
         dials, choices = self._coordinates.dials, self._coordinates.choices
-        values = [[dial.offset(1.0, float(settings.get(dial.name, 1.0))) for dial in dials] for _, settings in runs]
+        origins = [(dial, 0.0 if dial.below_one else 1.0) for dial in dials]
+        values = [[dial.offset(at, float(settings.get(dial.name, at))) for dial, at in origins] for _, settings in runs]
         picks = [self._coordinates.picks(settings) for _, settings in runs]
         return Traits(
             np.log(np.array([scale.params for scale, _ in runs], dtype=float)),

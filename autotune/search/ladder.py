@@ -56,7 +56,7 @@ class Ladder:
         formula = planner.final_size(self._whole_allowance)
         tokens = planner.tokens_for(formula, {}, planner.system, self._whole_allowance)
         self.choices = priors.choices(planner, Prospects(planner, formula, tokens), tried)
-        self.dials = priors.dials(planner)
+        self.dials = priors.dials(planner, Scale(formula.params, tokens))
         self._final_sizes = _around(planner.useful_sizes(), formula, _SIZES_AROUND_FINAL)
         self._smaller = [size for size in planner.sizes if size.params <= formula.params]
         self._systems: dict[Scale, System] = {}

@@ -25,7 +25,7 @@ from autotune.space.dimensions import Dimensions, own_parameters
 from autotune.space.formula import Formula
 from autotune.space.space import Test
 from autotune.tasks.base import Blueprint, Outline
-from autotune.tasks.rules import DIALS
+from autotune.tasks.rules import DIALS, MOMENTUM
 from autotune.tasks.sizes import AnySize, nearest_size
 from autotune.techniques.catalogue import SETTING_NAMES
 from autotune.techniques.stack import Stack
@@ -128,15 +128,17 @@ class Planner:
             settings["weight_decay"] = self.complete(size.params, tokens, unrated)["weight_decay"]
         return settings
 
-    def complete(self, params: float, tokens: float, settings: Settings, until: str = DIALS[-1]) -> dict[str, Value]:
+    def complete(self, params: float, tokens: float, settings: Settings, until: str = MOMENTUM) -> dict[str, Value]:
         """Fill in what is not given, as far as one dial: pinned values, else the formula's."""
         full = self._fixed | dict(settings)
-        for name in DIALS[: DIALS.index(until) + 1]:
+        for name in (*DIALS, MOMENTUM) if MOMENTUM in self.space.ruled else DIALS:
             if name not in full:
                 value, allowed = self.formula.value(name, params, tokens, full), self.space.ranges.get(name)
                 if allowed:
                     value = min(allowed.high, max(allowed.low, value if allowed.default is None else allowed.default))
                 full[name] = value
+            if name == until:
+                break
         return full
 
     def settle(self, size: AnySize, tokens: float, settings: Settings, system: System) -> Settled | None:
@@ -176,6 +178,8 @@ class Planner:
                 real[name] = allowed.nearest(float(real[name]))
         for name in {"lr", "weight_decay"} - space.pins.keys() - space.ranges.keys():
             real[name] = float(f"{real[name]:.3g}")
+        if MOMENTUM in space.ruled and MOMENTUM not in space.ranges:
+            real[MOMENTUM] = round(min(0.999, max(0.0, float(real[MOMENTUM]))), 3)
         seq_len = real["seq_len"] = self._seq_len(real, system.replicas)
         real = space.active(real, size)
         # A constraint may be there to keep the model from being built wrongly. The batch is not known till after.

@@ -4,11 +4,13 @@ import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
+import numpy as np
+
 from autotune.search.planner import Planner
 from autotune.search.problem import Choice, Dial, Option, Scale, Settings, Value
 from autotune.search.prospects import Estimate, Prospects
 from autotune.space.domains import Range
-from autotune.tasks.rules import Rules
+from autotune.tasks.rules import MOMENTUM, Rules
 from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SLOTS, SWITCHES
 
 # name: (spread, curvature)
@@ -17,7 +19,11 @@ _BOWLS = {
     "seq_len": (0.5, 0.012),
     "lr": (0.7, 0.022),
     "weight_decay": (0.7, 0.002),
+    MOMENTUM: (1.2, 0.003),
 }
+# Decay matters in so far as it acts. Large runs forget ten times over, and for them it matters this much. This and
+# the momentum's curvature are measured in reports/formula.
+_DECAY_CURVATURE, _TIMES_FORGOTTEN = 0.011, (4.0, 10.0)
 # With no rule, the best value may be anywhere in its range, and the range's ends cost about this much ln(loss).
 _SPREADS_TO_END, _COST_AT_END = 1.5, 0.03
 _UNKNOWN_OPTION = 0.025
@@ -35,20 +41,25 @@ def choices(planner: Planner, prospects: Prospects, tried: Collection[str] = ())
     return [_choice(name, values, rules, prospects) for name, values in options.items() if len(values) > 1]
 
 
-def dials(planner: Planner) -> list[Dial]:
+def dials(planner: Planner, final: Scale) -> list[Dial]:
     space, starts = planner.space, planner.space.starting_point()
-    ruled = [_ruled_dial(name, planner) for name in planner.subject.rules.dials if name not in space.pins]
+    ruled = [_ruled_dial(name, planner, final) for name in space.ruled]
     return ruled + [_free_dial(name, each, float(starts[name])) for name, each in space.free_numbers().items()]
 
 
-def _ruled_dial(name: str, planner: Planner) -> Dial:
+def _ruled_dial(name: str, planner: Planner, final: Scale) -> Dial:
     def rule(name: str, scale: Scale, settings: Settings) -> float:
         known = {key: value for key, value in settings.items() if key != name}
         return float(planner.complete(scale.params, scale.tokens, known, until=name)[name])
 
     rules, (spread, curvature) = planner.subject.rules, _BOWLS[name]
     per_choice = rules.rate_differs_by if name == "lr" else None
-    return Dial(name, partial(rule, name), rules.doubt * spread, curvature, name == "lr", per_choice)
+    if name == "weight_decay":
+        full = planner.complete(final.params, max(1.0, final.tokens), {})
+        times = float(full["lr"]) * float(full["weight_decay"]) * final.tokens / float(full["batch_tokens"])
+        curvature = float(np.interp(times, _TIMES_FORGOTTEN, (curvature, _DECAY_CURVATURE)))
+    spread *= rules.doubt
+    return Dial(name, partial(rule, name), spread, curvature, name == "lr", per_choice, below_one=name == MOMENTUM)
 
 
 def _free_dial(name: str, allowed: Range, start: float) -> Dial:

@@ -14,6 +14,7 @@ Settings = Mapping[str, Value]
 Status = Literal["finished", "diverged", "out_of_memory", "crashed"]
 # A dial that can be zero, such as weight decay, does next to nothing at a twelfth of its rule.
 _AS_GOOD_AS_NONE = -2.5
+_LEAST_MOMENTUM = 0.01
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,19 @@ class Dial:
     is off its own best. Leave out a dial that `rule` already reads."""
     unit: float | None = None
     """If set, the dial is searched as a shift instead, and so much of it stands for a factor of e."""
+    below_one: bool = False
+    """The factor is on what the value lacks of 1, as suits a momentum."""
 
     def moved(self, rule: float, offset: float) -> float:
+        if self.below_one:
+            return max(_LEAST_MOMENTUM, 1 - (1 - rule) * math.exp(offset))
         return rule * math.exp(offset) if self.unit is None else rule + offset * self.unit
 
     def offset(self, rule: float, value: float) -> float:
         if self.unit is not None:
             return (value - rule) / self.unit
+        if self.below_one:
+            rule, value = 1 - rule, 1 - value
         return 0.0 if rule <= 0 else math.log(value / rule) if value > 0 else _AS_GOOD_AS_NONE
 
 

@@ -29,7 +29,7 @@ class ScalingSampler(BaseSampler):
         self.distributions: dict[str, BaseDistribution] = {
             SIZE: _POSITIVE,
             TOKENS: _POSITIVE,
-            **{dial.name: _POSITIVE if dial.unit is None else _ANY for dial in problem.dials},
+            **{dial.name: _POSITIVE if dial.unit is None and not dial.below_one else _ANY for dial in problem.dials},
             **{
                 choice.name: CategoricalDistribution([option.value for option in choice.options])
                 for choice in problem.choices

@@ -12,7 +12,7 @@ from autotune.core.own_code import users_code
 from autotune.space.domains import Domain, Range
 from autotune.space.settings import is_built_in
 from autotune.space.space import Space, Test
-from autotune.tasks.rules import DIALS, Rules
+from autotune.tasks.rules import DIALS, MOMENTUM, Rules
 from autotune.tasks.sizes import AnySize
 from autotune.techniques.base import Technique
 from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SETTING_NAMES, SLOTS, SWITCHES, lacking
@@ -40,6 +40,9 @@ class Dimensions:
         self._pin_owners()
         self._extras = {name for name in rules.extras if self._leaves_room_for(name)}
         self._add_searched_parameters(given)
+        has_muon = "muon" in self.options("optimizer")
+        self.ruled = tuple(name for name in rules.dials if name not in self.pins and (name != MOMENTUM or has_muon))
+        """The numbers that follow a rule, unless a search moves them."""
         self._conditions = {OWN_PREFIX + name: test for name, test in space.conditions.items()}
         self.constraints = space.constraints
         self._check_names(given)
@@ -125,6 +128,8 @@ class Dimensions:
             return False
         if name in PARAMETERS and wanted not in self.options(owner):
             return False
+        if name in self.ruled:
+            return True
         usual = [self._rules.defaults.get(name, PARAMETERS[name].default)] if name in PARAMETERS else self.options(name)
         if value not in usual:
             self._narrowed[name] = (*usual, value)
@@ -168,7 +173,7 @@ class Dimensions:
 
     def free_numbers(self) -> dict[str, Range]:
         """The searched numbers that have no scaling rule."""
-        return {name: each for name, each in self.ranges.items() if name not in ("params", *DIALS)}
+        return {name: each for name, each in self.ranges.items() if name not in ("params", *DIALS, *self.ruled)}
 
     def starting_point(self) -> dict[str, Value]:
         """What is pinned, and where the search starts everything else that has no rule."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from autotune.recipe.model import Recipe
-from autotune.tasks.rules import DIALS, Rules, work_out
+from autotune.tasks.rules import DIALS, MOMENTUM, Rules, work_out
 from autotune.techniques.stack import Value
 
 
@@ -21,8 +21,12 @@ class Formula:
         """The formula that gives this recipe at its own scale."""
         params, tokens, plain = recipe.model.params, recipe.planned_tokens, cls({}, rules, recipe)
         settings = {**recipe.techniques, **{name: getattr(recipe, name) for name in DIALS}}
-        by_rule = {name: plain.value(name, params, tokens, settings) for name in rules.dials}
-        factors = {name: settings[name] / value for name, value in by_rule.items() if value}
+        by_rule = {name: plain.value(name, params, tokens, settings) for name in rules.dials if name in settings}
+        factors = {
+            name: _scaled(name, float(settings[name])) / _scaled(name, value)
+            for name, value in by_rule.items()
+            if _scaled(name, value)
+        }
         return replace(plain, factors={"params": params / plain.params(tokens), **factors})
 
     def rule(self, name: str, settings: Mapping[str, Value]) -> str:
@@ -35,4 +39,10 @@ class Formula:
         return self.value("params", 0.0, tokens, {})
 
     def value(self, name: str, params: float, tokens: float, settings: Mapping[str, Value]) -> float:
-        return self.factors.get(name, 1.0) * work_out(self.rule(name, settings), params, tokens, settings)
+        by_rule = work_out(self.rule(name, settings), params, tokens, settings)
+        return _scaled(name, self.factors.get(name, 1.0) * _scaled(name, by_rule))
+
+
+def _scaled(name: str, value: float) -> float:
+    """The part of a value that a factor applies to. It is its own inverse."""
+    return 1 - value if name == MOMENTUM else value

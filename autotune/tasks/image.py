@@ -22,7 +22,7 @@ from autotune.nn.vision_plans import DIALS, PLANS, Frame, Plan
 from autotune.tasks.base import Batch, Blueprint, Evaluation, Request, Scoring, Subject
 from autotune.tasks.catalogue import kind_of
 from autotune.tasks.metric import ACCURACY
-from autotune.tasks.rules import ExampleRules, Rules
+from autotune.tasks.rules import ExampleRules, small_rate
 from autotune.tasks.sizes import Size
 from autotune.techniques.stack import Value
 
@@ -39,7 +39,7 @@ class ImageRules(ExampleRules):
 
     def lr(self, settings: Mapping[str, Value]) -> str:
         # Both models are normalised throughout, so Muon bears the rate that it does on text.
-        return "0.5 * " * (settings["optimizer"] != "muon") + Rules.lr(self, settings)
+        return "0.5 * " * (settings["optimizer"] != "muon") + small_rate(settings)
 
 
 class ImageSubject(Subject):

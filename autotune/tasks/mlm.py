@@ -14,6 +14,7 @@ from autotune.data.vocabulary import load_vocabulary
 from autotune.tasks.base import Batch, Blueprint, Evaluation, Request, Scoring
 from autotune.tasks.metric import Metric
 from autotune.tasks.pretraining import ArchitectureRules, PretrainingSubject, examine_model, load_network
+from autotune.tasks.rules import DIALS, SMALL_DECAY, small_rate
 from autotune.tasks.text import texts_to_score
 from autotune.techniques.stack import Value
 
@@ -36,9 +37,10 @@ class MaskedRules(ArchitectureRules):
     """An encoder long predicts by frequency alone, and at a decoder's rate it may never do more."""
 
     fewest_trial_steps, fewest_trial_tokens = 64, 100_000
+    dials, weight_decay = DIALS, SMALL_DECAY  # the published runs that anchor large models are of decoders
 
     def lr(self, settings: Mapping[str, Value]) -> str:
-        return f"0.3 * {super().lr(settings)}"
+        return f"0.3 * {small_rate(settings)}"
 
 
 class MaskedSubject(PretrainingSubject):

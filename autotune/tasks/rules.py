@@ -11,9 +11,14 @@ from autotune.techniques.stack import Stack, Value
 
 DIALS = ("batch_tokens", "seq_len", "lr", "weight_decay")
 """In order: each rule may read those before it."""
-SCALED = ("params", *DIALS)
+MOMENTUM = "muon.momentum"
+"""The one setting of a technique that has a rule. It is scaled and searched by what it lacks of 1."""
+SCALED = ("params", *DIALS, MOMENTUM)
 _OWN_RATE = "formula_lr"
 """In a rule, what the method of that name gives for a user's optimizer."""
+# Weights forget over 1 / (lr x decay) steps, best kept a share of the run. Short runs need none.
+_DECAY = "1 / (lr * ({share} * tokens / batch_tokens + 300))"
+SMALL_DECAY = _DECAY.format(share=0.25)
 
 
 def names_for(rule: str) -> tuple[str, ...]:
@@ -28,10 +33,19 @@ def work_out(rule: str, params: float, tokens: float, settings: Mapping[str, Val
     return expression.number(names)
 
 
-class Rules:
-    """For pretraining on text. Other tasks override what differs. A rule is text, so that a recipe can carry it."""
+def small_rate(settings: Mapping[str, Value]) -> str:
+    """The optimizer's rule as small models set it, without what large language models add."""
+    name = str(settings["optimizer"])
+    return _OWN_RATE if name in OWN else cast(type[Optimizer], CATALOGUE[name]).lr_rule
 
-    dials: tuple[str, ...] = DIALS
+
+class Rules:
+    """For pretraining on text. Other tasks override what differs. A rule is text, so that a recipe can carry it.
+
+    Up to 2M parameters the constants come from CPU runs, and from 130M from the published runs in reports/formula.
+    """
+
+    dials: tuple[str, ...] = (*DIALS, MOMENTUM)
     most_epochs: float = 8
     """Past this, a model learns its training data by heart."""
     least_batch = 256
@@ -59,15 +73,19 @@ class Rules:
     batch_tokens = "max(512, 0.77 * tokens ** 0.571)"
     # Long context pays only once a model has learnt the short.
     seq_len = "min(2048, max(16, 42 * (tokens / 3e5) ** 0.45))"
-    # Weights forget over 1 / (lr x decay) steps, best kept a fixed share of the run. Short runs need none.
-    weight_decay = "1 / (lr * (0.25 * tokens / batch_tokens + 300))"
+    # In each of these two, the term in params leads from the small models' constant to the large models' law.
+    weight_decay = _DECAY.format(
+        share="min(0.25, max(0.25 * (params / 2e6) ** -0.5, 0.083 * (tokens / params / 20) ** -0.5))"
+    )
+    momentum = "1 - min(0.1, max(0.1 * (params / 2e6) ** -0.5, 0.029 * (tokens / batch_tokens / 1e4) ** -0.5, 0.02))"
 
     def lr(self, settings: Mapping[str, Value]) -> str:
-        name = str(settings["optimizer"])
-        return _OWN_RATE if name in OWN else cast(type[Optimizer], CATALOGUE[name]).lr_rule
+        if (name := str(settings["optimizer"])) in OWN:
+            return _OWN_RATE
+        return f"{small_rate(settings)} * {cast(type[Optimizer], CATALOGUE[name]).when_large}"
 
     def rule(self, name: str, settings: Mapping[str, Value]) -> str:
-        return self.lr(settings) if name == "lr" else str(getattr(self, name))
+        return self.lr(settings) if name == "lr" else str(getattr(self, name.rpartition(".")[2]))
 
     def most_params(self, unique_tokens: float) -> float:
         return unique_tokens / 2
@@ -83,10 +101,11 @@ class ExampleRules(Rules):
     doubt, spare_search = 1.5, 8.0
     params = "0.15 * tokens"
     batch_tokens = "max(16, 0.2 * tokens ** 0.5)"
+    weight_decay = SMALL_DECAY
 
     def lr(self, settings: Mapping[str, Value]) -> str:
         # Transformers with normalised blocks bear higher rates than most models do.
-        return "0.3 * " + super().lr(settings).replace("params", "max(params, 2e4)")
+        return "0.3 * " + small_rate(settings).replace("params", "max(params, 2e4)")
 
     def most_params(self, unique_tokens: float) -> float:
         return 200 * unique_tokens

@@ -202,6 +202,8 @@ class Optimizer(Technique, ABC):
     slot = "optimizer"
     lr_rule: ClassVar[str] = "0.012 * (params / 2e5) ** -0.35"
     """The peak rate that a search starts from. This one is AdamW's."""
+    when_large: ClassVar[str] = "min(2.8, max(1, params / 2e6) ** 0.35)"
+    """What a language model of over 2M parameters multiplies that by. reports/formula derives it."""
 
     def state_bytes(self, footprint: Footprint) -> float:
         """What it keeps for each trained weight, on average."""

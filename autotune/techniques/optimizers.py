@@ -65,6 +65,7 @@ class Muon(Optimizer):
 
     name, in_formula = "muon", True
     lr_rule = "0.05 * (max(tokens / batch_tokens, 100) / 300) ** -0.25"
+    when_large = "max(1, params / 8e6) ** -0.25"
     adam_betas: ClassVar = (0.8, 0.95)
     momentum: float = parameter(0.9, 0.0, 0.999)
     adam_ratio: float = parameter(0.5, 1e-4, 100.0)
@@ -160,6 +161,7 @@ class Lion(_Alternative):
     """Step by the sign of the momentum, with half of Adam's state."""
 
     name, library, of_adams_rate = "lion", "pytorch_optimizer", 0.4
+    when_large = "min(1.1, max(1, params / 2e6) ** 0.35)"
     beta1: float = parameter(0.9, 0.0, 0.999)
     beta2: float = parameter(0.99, 0.5, 0.9999)
 
@@ -244,7 +246,7 @@ class Soap(_Alternative):
     """Adam in the eigenbasis of Shampoo's preconditioner, for the blocks' matrices."""
 
     name, library, needs_whole_weights, needs = "soap", "pytorch_optimizer", True, ("decoder",)
-    effect = 0.0
+    effect, when_large = 0.0, "min(4.1, max(1, params / 2e6) ** 0.35)"
     interval: int = parameter(10, 1, 1000)
 
     def state_bytes(self, footprint: Footprint) -> float:

@@ -12,6 +12,7 @@ from multiprocessing import get_context
 from threading import Lock
 from typing import Any, TypeVar
 
+from autotune.tasks.rules import MOMENTUM
 from reports.live.runs import machine
 from reports.pages import read_rows, write_rows
 from reports.techniques import results
@@ -77,7 +78,10 @@ class Group:
         def tried(cell: Cell) -> float:
             return gap(self.task, self.measured(f"tuning | {cell.params} {sorted(cell.factors.items())}", cell))
 
-        for dial in ("params", *(each for each in planner.subject.rules.dials if each != "weight_decay")):
+        for dial in (
+            "params",
+            *(each for each in planner.subject.rules.dials if each not in ("weight_decay", MOMENTUM)),
+        ):
             for _ in range(MOST_MOVES):
                 near = [best, self._moved(best, dial, -1), self._moved(best, dial, 1)]
                 gaps = side_by_side(tried, near)

@@ -1,0 +1,125 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from autotune.core.budget import Budget
+from autotune.recipe.model import Recipe
+from autotune.search.coordinates import Coordinates
+from autotune.search.final import as_final
+from autotune.search.ladder import Ladder
+from autotune.search.policy import ScalingPolicy
+from autotune.search.problem import Observation
+from autotune.space.formula import Formula
+from autotune.tasks.image import ImageRules
+from autotune.tasks.rules import MOMENTUM, Rules
+from tests.support import corpus_of, h100s, make_planner
+
+DAY = 86400.0
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+def by_formula(params, tokens, optimizer="muon", formula=None):
+    formula, settings = formula or Formula(), {"optimizer": optimizer}
+    for name in formula.rules.dials:
+        settings[name] = formula.value(name, params, tokens, settings)
+    return settings
+
+
+def test_a_large_model_gets_what_published_sweeps_tuned():
+    ours = by_formula(1.2e9, 24e9, formula=Formula({"batch_tokens": 1.6}))
+    assert ours["batch_tokens"] == pytest.approx(256 * 4096, rel=0.01)
+    # The sweep's grid is in factors of two.
+    assert abs(math.log2(ours["lr"] / 0.004)) < 0.5
+    assert abs(math.log2(ours["weight_decay"] / 0.1)) < 0.5
+    assert ours[MOMENTUM] == pytest.approx(0.98)
+
+
+@pytest.mark.parametrize(("params", "tokens"), [(2e4, 6e4), (5e5, 1e7), (2e6, 5e7), (2e6, 5e9)])
+def test_small_models_keep_the_rules_that_were_measured_on_them(params, tokens):
+    muon, adamw = by_formula(params, tokens), by_formula(params, tokens, "adamw")
+    steps = tokens / muon["batch_tokens"]
+    assert muon["lr"] == pytest.approx(0.05 * (max(steps, 100) / 300) ** -0.25)
+    assert adamw["lr"] == pytest.approx(0.012 * (params / 2e5) ** -0.35)
+    assert muon["lr"] * muon["weight_decay"] == pytest.approx(1 / (steps / 4 + 300))
+    assert muon[MOMENTUM] == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "lion", "soap"])
+def test_no_rate_rises_with_size(optimizer):
+    rates = [by_formula(params, 14 * params, optimizer)["lr"] for params in np.geomspace(1e5, 1e11, 60)]
+    assert max(np.diff(np.log(rates))) < 1e-9
+
+
+def test_a_short_run_of_a_large_model_keeps_a_short_momentum():
+    assert by_formula(1e9, 1e6)[MOMENTUM] == pytest.approx(0.9)
+
+
+def test_language_models_say_nothing_of_images():
+    ours = by_formula(5e7, 1e8, "adamw", Formula(rules=ImageRules()))
+    assert ours["lr"] == pytest.approx(0.5 * 0.012 * (5e7 / 2e5) ** -0.35)
+    assert ours["lr"] * ours["weight_decay"] == pytest.approx(1 / (1e8 / ours["batch_tokens"] / 4 + 300))
+
+
+def test_the_rules_are_those_that_the_report_derives():
+    from reports.formula import anchor, fit, tuned
+
+    if not (sweeps := Path(__file__).parents[3] / "shared" / "data" / "sweeps").exists():
+        pytest.skip("the published tables are not in ../shared/data")
+    cells = tuned.read_cells(sweeps)
+    constants = fit.fit(cells)
+    for cell in cells:
+        for name in anchor.tuned(cell):
+            assert anchor.miss(anchor.shipped(cell), fit.predict(constants, cell), name) < 1.08 or (
+                name == "weight_decay" and cell.tokens / cell.params > 150  # still on the way from the small models
+            )
+
+
+def day_planner(pins=()):
+    planner = make_planner(corpus_of(1e11), pins, h100s(8), timed=True)
+    planner.check(DAY)
+    return planner
+
+
+def day_recipe(planner, settings=None):
+    size = planner.final_size(DAY)
+    recipe = planner.recipe(size, 14 * size.params, settings or {}, planner.system)
+    return as_final(planner, recipe, DAY, Budget(DAY, "seconds"))
+
+
+def test_rescaling_keeps_the_ratio_of_what_a_momentum_lacks_of_one():
+    recipe = day_recipe(day_planner(), {MOMENTUM: 0.96})
+    assert by_formula(5e5, 1e7, formula=Formula.through(recipe, Rules()))[MOMENTUM] == pytest.approx(0.8)
+
+
+def test_a_pinned_momentum_and_an_old_recipes_stay_when_rescaled():
+    from autotune.api.train import _keeping
+    from autotune.space.space import Space
+
+    free, pinned = day_recipe(day_planner()), day_recipe(day_planner({MOMENTUM: 0.95}))
+    old = Recipe.load(SAMPLES / "run-format-1")
+    kept = [_keeping(each, Space(), scale_too=False).settings.get(MOMENTUM) for each in (free, pinned, old)]
+    assert kept == [None, 0.95, 0.9]
+
+
+def test_a_recipe_of_format_one_rescales_by_the_rules_that_it_carries():
+    recipe = day_recipe(day_planner())
+    rules = {"lr": "0.05 * (max(tokens / batch_tokens, 100) / 300) ** -0.25", "batch_tokens": "0.77 * tokens ** 0.571"}
+    formula = Formula.through(recipe.replace(scaling=rules), Rules())
+    larger = by_formula(4 * recipe.model.params, 4 * recipe.tokens, formula=formula)
+    assert larger["lr"] == pytest.approx(recipe.lr * (4**0.429) ** -0.25)
+
+
+@pytest.mark.parametrize(("name", "curvature"), [("weight_decay", 0.011), (MOMENTUM, 0.003)])
+def test_trials_move_a_days_decay_and_momentum_when_they_matter_as_much_as_in_the_published_sweeps(name, curvature):
+    ladder = Ladder(day_planner({"optimizer": "muon", "explore": "none"}), 0.2 * DAY, lambda spent: DAY - spent)
+    policy, coordinates = ScalingPolicy(ladder, 0), Coordinates(ladder)
+    at = [dial.name for dial in ladder.dials].index(name)
+    for scale in ladder.trial_scales()[-3:]:
+        law = 1.69 + 406.4 / scale.params**0.34 + 410.7 / scale.tokens**0.28
+        for offset in (-1.0, 0.0, 1.0, 2.0):
+            settings = coordinates.realise(scale, coordinates.formula_picks, offset * np.eye(len(ladder.dials))[at])
+            policy.learn(Observation(scale, settings, "finished", law * math.exp(curvature * (offset - 1.5) ** 2), 0.0))
+    final = policy.recommend(0.0)
+    assert coordinates.offsets(final.scale, final.settings)[at] > 0.4
