@@ -74,19 +74,26 @@ def conclude(run: Run, tokens: int | None, scores: dict[str, float]) -> None:
 
 def salvage(run: Run, lacking: str = "time") -> None:
     """Ends with the model that is saved, or else with the last checkpoint's."""
+
+    def end(cause: str, steps: int | None, score: float | None) -> None:
+        scored = "" if score is None else " Its validation score is from a sample of the split."
+        run.note(f"{cause}{scored} `autotune evaluate` gives its test score.")
+        tokens = steps and steps * run.past.latest["committed"]["recipe"]["batch_tokens"]
+        conclude(run, tokens, {} if score is None else {"validation": score})
+
     if (run.folder / "model").is_dir():
-        run.note(
-            f"The model is saved, but {lacking} ran out before it was scored. `autotune evaluate` gives its score."
-        )
-        return conclude(run, None, {})
+        saved = run.past.latest.get("saved", {})
+        cause = f"The model is saved, but {lacking} ran out before its scoring had ended."
+        return end(cause, saved.get("steps"), saved.get("score"))
     for folder, manifest in run.shelf.whole():
         with suppress(OSError):
             (folder / "model").replace(run.folder / "model")
-            run.note(
+            position = manifest.position
+            cause = (
                 f"No {lacking} was left to go on after a fault, so the model is the checkpoint's from "
-                f"{manifest.position.spent:.0%} of the way, before its schedule ended. `autotune evaluate` scores it."
+                f"{position.spent:.0%} of the way, before its schedule ended."
             )
-            return conclude(run, manifest.position.steps * manifest.recipe["batch_tokens"], {})
+            return end(cause, position.steps, position.validation)
     raise RunError(
         f"The {lacking} ran out before the final run had saved anything. `autotune train` can run its recipe."
     )

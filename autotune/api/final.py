@@ -14,7 +14,7 @@ from autotune.cluster.site import DevicesChanged
 from autotune.core.errors import InputError, RunError
 from autotune.core.journal import Event
 from autotune.core.layout import Layout
-from autotune.cost.flops import Workload, affordable_steps, job_flops
+from autotune.cost.flops import Workload, affordable_steps, job_flops, scored_tokens
 from autotune.cost.memory import checkpoint_bytes, model_bytes
 from autotune.recipe.checkpoint import Position
 from autotune.recipe.job import Job, Keeping, Outcome, Start, final_job
@@ -36,6 +36,7 @@ _SLOW_NETWORK_BYTES_PER_SECOND, _HANDOVER_SECONDS = 50e6, 1.0
 _LONGEST_WAIT_FOR_DEVICES = 1800.0
 _LEAST_GRACE_SECONDS = 20.0
 _RESTARTS_REPAID = 10
+_MOST_SPARE_SHARE = 0.01
 _SAMPLING_SHARE, _LEAST_SAMPLING_SECONDS, _MOST_SAMPLING_SECONDS = 0.002, 0.2, 120.0
 _LOADED_BYTES_PER_SECOND = 150e6
 
@@ -82,11 +83,10 @@ class FinalRun:
         ledger.reserve(
             name, max(0.0, job_flops(job, self._subject) - charged), recipe=job.recipe.model_dump(mode="json")
         )
-        until = run.past.latest["committed"]["until"] * ledger.total.amount
         self._point, self._wants_pause, self._began = None, False, time.monotonic()
         try:
             with self._custody.awaiting_model(self._model_bytes):
-                outcome = self._pool.run(job, run.deadline(until - ledger.spent), self)
+                outcome = self._pool.run(job, run.deadline(self._seconds_for(job)), self)
         except DevicesChanged as error:
             outcome = Outcome("paused", str(error))  # before it began
         if outcome.status == "finished" and not (run.folder / "model").is_dir():
@@ -96,6 +96,21 @@ class FinalRun:
         lasting = outcome.flops or 0.0 if is_saved else self._custody.newest()[1].flops
         ledger.settle(name, max(0.0, lasting - charged), **outcome.record())
         return self._ends_with(job, outcome)
+
+    def _seconds_for(self, job: Job) -> float:
+        """A long run keeps back enough to start again, should its last steps, saving or scoring hang."""
+        run, ledger = self._run, self._ledger
+        until = run.past.latest["committed"]["until"] * ledger.total.amount
+        seconds = min(run.seconds_left, until - ledger.spent if run.timed else math.inf)
+        scored = scored_tokens(self._subject, job.recipe.seq_len, job.scorings) / job.recipe.planned_tokens
+        scoring = seconds * scored * self._subject.footprint(job.recipe.blueprint).scoring_share
+        spare = self._pool.timeouts.heartbeat + self._restart_seconds + scoring
+        return seconds - spare if spare < _MOST_SPARE_SHARE * seconds else seconds
+
+    @property
+    def _restart_seconds(self) -> float:
+        waits = (each.start_seconds.get(self._layout.device, 0.0) for each in self._recipe.stack.techniques)
+        return self._run.start_up + self._checkpoint_seconds + sum(waits)
 
     def _await_devices(self) -> Layout | None:
         """None if time ran out first."""
@@ -152,6 +167,8 @@ class FinalRun:
         )
         job = replace(job, sampling_seconds=self._sampling_seconds)
         keeping = Keeping(run.shelf.folder, 1 + max(earlier, run.shelf.last_attempt))
+        if run.timed:  # a FLOP budget has no room for them, and can always go on to its full scores
+            keeping = replace(keeping, sample=outlook.sample(recipe))
         if past.faults:
             keeping = replace(keeping, fault_seconds=min(keeping.fault_seconds, self._ledger.seconds / past.faults))
         # Some techniques change the loss by design as they go.
@@ -182,6 +199,8 @@ class FinalRun:
                 self._point = event
             elif event["event"] == "checkpoint":
                 self._custody.collect(event)
+            elif event["event"] == "saved":
+                self._ledger.journal.append("saved", steps=event["steps"], score=event["score"])
             elif (forecast := self._recipe.forecast) and math.isfinite(event["score"]):
                 self._ledger.journal.append("glimpse", spent=event["spent"], score=event["score"])
                 if warning := outlook.warning(forecast, self._subject.metric, event["spent"], event["score"]):
@@ -198,8 +217,7 @@ class FinalRun:
             return False
         layout, spent = self._best_layout(), self._point["spent"]
         left = (time.monotonic() - self._began) * (1 - spent) / max(spent - self._origin.spent, 1e-9)
-        waits = (each.start_seconds.get(self._layout.device, 0.0) for each in self._recipe.stack.techniques)
-        is_worth_it = left > _RESTARTS_REPAID * (self._checkpoint_seconds + sum(waits))
+        is_worth_it = left > _RESTARTS_REPAID * (self._restart_seconds - self._run.start_up)
         return bool(layout and layout.ranks > self._layout.ranks and is_worth_it)
 
     @property
@@ -219,16 +237,24 @@ class FinalRun:
         if self._custody.collected > self._collected:
             self._in_a_row, self._collected = Counter(), self._custody.collected
         self._in_a_row[status] += 1
+        if outcome.hung_in and status == "lost":
+            run.note(f"The final run hung in {outcome.hung_in}, and its workers were stopped.")
         if status == "finished":
             self._finish(job, outcome)
         elif status == "paused" or self._is_interrupted:
             return False
-        elif status == "out_of_time" or (has_model and (status == "out_of_memory" or (status == "lost" and run.timed))):
+        elif status == "out_of_time" or (has_model and (status == "out_of_memory" or self._is_too_late(status))):
             salvage(run, "memory" if status == "out_of_memory" else "time")
         else:
             self._recover(job, outcome, has_model)
             return False
         return True
+
+    def _is_too_late(self, status: str) -> bool:
+        """Whether going on from the checkpoint would put a worse model in place of the saved one."""
+        whole = (time.monotonic() - self._began) / max(1 - self._origin.spent, 1e-9)
+        room, lost = self._run.seconds_left - self._restart_seconds, 1 - self._custody.newest()[1].spent
+        return status == "lost" and (room < 0 or (lost - _MOST_SPARE_SHARE) * whole > room)
 
     def _recover(self, job: Job, outcome: Outcome, has_model: bool) -> None:
         """Raises RunError if there is no way on."""

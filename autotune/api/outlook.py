@@ -1,4 +1,4 @@
-"""An early look at whether the final run is heading for its forecast."""
+"""Validation samples in the course of the final run, and whether it is heading for its forecast."""
 
 from autotune.recipe.model import Forecast, Recipe
 from autotune.tasks.base import Scoring
@@ -8,6 +8,7 @@ RESERVED_SHARE = 0.004
 """Of a FLOP budget's final run, which pays for these."""
 _FRACTIONS = (0.25, 0.5)
 _SAMPLED_SHARE = 0.003
+_MOST_BATCHES, _MOST_SHARE = 8, 0.03
 _FEWEST_TOKENS, _FEWEST_EXAMPLES = 2048, 256
 # Loss falls with tokens by about this power at most, and a rate that has not yet decayed keeps it higher still.
 _STEEPEST_FALL, _BEFORE_DECAY = 0.15, 1.15
@@ -16,13 +17,19 @@ _STEEPEST_FALL, _BEFORE_DECAY = 0.15, 1.15
 def glimpses(recipe: Recipe) -> dict[float, Scoring]:
     """None where a sample would be too small to tell, or where the model is not yet the one that it will be."""
     sampled = int(_SAMPLED_SHARE * (recipe.tokens or 0))
-    if (
-        not recipe.forecast
-        or recipe.stack.varies
-        or sampled < (_FEWEST_TOKENS if recipe.seq_len > 1 else _FEWEST_EXAMPLES)
-    ):
+    if not recipe.forecast or recipe.stack.varies or sampled < _fewest(recipe):
         return {}
     return dict.fromkeys(_FRACTIONS, Scoring("validation", sampled, recipe.seq_len))
+
+
+def sample(recipe: Recipe) -> Scoring | None:
+    """For a checkpoint's model. It is small, as a run that is told to stop waits for it. None if even that is dear."""
+    tokens = max(_fewest(recipe), min(_SAMPLED_SHARE * recipe.planned_tokens, _MOST_BATCHES * recipe.batch_tokens))
+    return Scoring("validation", int(tokens), recipe.seq_len) if tokens < _MOST_SHARE * recipe.planned_tokens else None
+
+
+def _fewest(recipe: Recipe) -> int:
+    return _FEWEST_TOKENS if recipe.seq_len > 1 else _FEWEST_EXAMPLES
 
 
 def warning(forecast: Forecast, metric: Metric, spent: float, score: float) -> str | None:

@@ -1,7 +1,6 @@
 """One run from start to end: its folder, ledger, display and workers, and the result it leaves."""
 
 import math
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from autotune.api.result import Result, Spending
 from autotune.api.resumption import Resumption
 from autotune.cluster.embedded import ray_session
 from autotune.cluster.site import DevicesChanged
+from autotune.cluster.timeouts import Timeouts
 from autotune.core.appending import Reserve, cap_log
 from autotune.core.budget import describe_amount
 from autotune.core.devices import Devices
@@ -52,17 +52,9 @@ _SLACK_SHARE = 0.002
 _RECORDS_BYTES = 4 << 20
 _LOGS_SECONDS = 0.4
 _REPORT_SECONDS = 60.0
-_TRIES_OF_A_LOST_JOB = 4
+_TRIES_OF_A_LOST_JOB, _TRIES_OF_A_HUNG_JOB = 4, 2
+_OVERRUN = 2
 _LONGEST_LAST_UPLOAD, _LAST_RECORDS_SECONDS = 600.0, 0.7
-
-
-def patience_for(seconds: float) -> float:
-    """How long a worker may be silent, in a run of so many seconds, before it is taken to be hung."""
-    given = os.environ.get("AUTOTUNE_HUNG_SECONDS")
-    try:
-        return float(given) if given else min(max(20.0, 0.02 * seconds), 120.0)
-    except ValueError:
-        raise InputError(f"AUTOTUNE_HUNG_SECONDS is {given!r}. Give a number of seconds.") from None
 
 
 class Run:
@@ -220,8 +212,8 @@ class Run:
             from autotune.cluster.pool import open_pool
 
             # A user's own loop may hold Python's lock for as long as it likes.
-            patience = patience_for(self.ledger.end - self._started) if "trainer" in subject.traits else math.inf
-            pool = stack.enter_context(open_pool(self.cluster or self.devices, self.logs, subject, patience))
+            timeouts = Timeouts.for_run(self.ledger.end - self._started) if "trainer" in subject.traits else None
+            pool = stack.enter_context(open_pool(self.cluster or self.devices, self.logs, subject, timeouts))
             try:
                 yield pool
             finally:
@@ -260,22 +252,28 @@ class Run:
                 self.devices = replace(pool.site.devices() or self.devices, profile=self.devices.profile)
                 self.note(f"The run was planned again, for {self.devices.describe()}.")
 
-    def deadline(self, seconds: float = math.inf) -> "Deadline | None":
-        """No job outlasts a time budget or --deadline, whatever `seconds` it is given."""
+    def deadline(self, seconds: float = math.inf, killed_after: float = math.inf) -> "Deadline | None":
+        """No job outlasts a time budget or --deadline, whatever it is given."""
         from autotune.cluster.gang import Deadline
 
-        if (end := self.ledger.end) == math.inf:
-            return None
-        finish_by = time.monotonic() + min(self.seconds_left, seconds if self.timed else math.inf)
-        return Deadline(finish_by, end - self._exit_seconds - self.handover_seconds)
+        now, seconds = time.monotonic(), min(self.seconds_left, seconds)
+        killed_at = min(now + killed_after, self.ledger.end - self._exit_seconds - self.handover_seconds)
+        return Deadline(now + seconds, killed_at) if seconds < math.inf else None
 
     def run_job(self, pool: "Pool", job: Job, seconds: float = math.inf) -> Outcome:
-        """A short one, which is simply run again if a worker is lost."""
+        """A short one, which is simply run again if a worker is lost or hangs. It winds up after `seconds`."""
+        hangs = 0
         for _ in range(_TRIES_OF_A_LOST_JOB):
             pool.muster(job.recipe.layout, time.monotonic() + self.seconds_left)
-            if (outcome := pool.run(job, self.deadline(seconds))).status != "lost":
+            limit = (_OVERRUN * seconds + pool.timeouts.phase) * 2**hangs
+            outcome = pool.run(job, self.deadline(seconds, limit))
+            if overran := outcome.status == "out_of_time" and self.seconds_left > 0:
+                outcome = replace(outcome, status="lost", error=f"it was still running after {limit:.0f} s")
+            if outcome.status != "lost":
                 return outcome
             self.display.say(f"A worker was lost, and is replaced: {outcome.error}.")
+            if (hangs := hangs + bool(overran or outcome.hung_in)) == _TRIES_OF_A_HUNG_JOB:
+                break
         return replace(outcome, status="crashed")
 
     def _spending(self) -> Spending:

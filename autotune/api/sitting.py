@@ -16,10 +16,11 @@ from autotune.api.mirror import Mirror, holds_a_run, restore, restore_data
 from autotune.api.orders import INPUTS, ORDERS, Orders
 from autotune.api.request import Allowances, PathLike, check_folder, described_by
 from autotune.api.resumption import Resumption
-from autotune.api.run import Run, patience_for
+from autotune.api.run import Run
 from autotune.api.waking import WAKING, Waking
 from autotune.cluster.address import job_address, joined_session
 from autotune.cluster.embedded import usable_devices
+from autotune.cluster.timeouts import Timeouts
 from autotune.core import kept_code
 from autotune.core.budget import Budget, parse_budget
 from autotune.core.deadline import parse_deadline, show_moment
@@ -167,7 +168,7 @@ class Sitting:
         self._stack.enter_context(joined_session(address))
         from autotune.cluster.joined import Cluster
 
-        self._cluster = Cluster(gpus, cpus, undivided, patience_for(seconds), self._say)
+        self._cluster = Cluster(gpus, cpus, undivided, Timeouts.for_run(seconds).heartbeat, self._say)
         self._stack.callback(self._cluster.close)
         return described_by(self._cluster.gather(for_all, for_any), options["hardware"])
 

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import ray
+from pydantic import TypeAdapter
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from autotune.cluster.pulse import BEAT_SECONDS, Silence
 from autotune.cluster.ray_private import post, posted, take_down
+from autotune.cluster.timeouts import Timeouts
 from autotune.recipe.job import Job, Outcome
+from autotune.trainer.line import Phase
 
 _POLL_SECONDS = 0.25
 _ROLL_CALL_BEATS = 5
@@ -50,7 +53,7 @@ class Gang:
     names: tuple[str, ...]
     nodes: tuple[str, ...]
     scratch: Path
-    patience: float
+    timeouts: Timeouts
 
     def meeting(self) -> Meeting:
         token = uuid.uuid4().hex
@@ -86,6 +89,8 @@ class Gang:
                 raise
             outcome = running.follow(min(killed_at, time.monotonic() + listener.interrupted()))
         running.pass_on()
+        if not outcome.ran_its_course and (concluded := posted(f"{meeting.name}/outcome")):
+            outcome = replace(TypeAdapter(Outcome).validate_python(concluded), hung_in=Phase.TEARDOWN)
         take_down(meeting.name)
         return replace(outcome, nodes=self.nodes if any(self.nodes) else ())
 
@@ -93,7 +98,7 @@ class Gang:
 class _Running:
     def __init__(self, gang: Gang, name: str, calls: list[Any], listener: Listener | None) -> None:
         self._name, self._calls, self._listener = name, calls, listener
-        self._silences = [Silence(each, gang.patience) for each in gang.names]
+        self._silences = [Silence(each, gang.timeouts) for each in gang.names]
         self._waiting, self._heard = dict(enumerate(calls)), 0
 
     @property
@@ -116,6 +121,10 @@ class _Running:
             for rank in self._waiting:
                 if cause := self._silences[rank].listen():
                     return Outcome("lost", f"rank {rank} {cause}")
+            # A rank may be waiting for another's longer phase, so the job has hung only when all are overdue.
+            last = min(self._waiting, key=lambda each: self._silences[each].overdue_seconds)
+            if (silence := self._silences[last]).overdue_seconds > 0:
+                return Outcome("lost", f"rank {last} {silence.describe_hang()}", hung_in=silence.progress.phase)
         return self._result(0)
 
     def _result(self, rank: int) -> Outcome:

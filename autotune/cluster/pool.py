@@ -19,12 +19,14 @@ from autotune.cluster.parcel import pack
 from autotune.cluster.pulse import Silence
 from autotune.cluster.ray_private import take_down
 from autotune.cluster.site import DevicesChanged, Seat, Site
+from autotune.cluster.timeouts import Timeouts
 from autotune.cluster.worker import Worker
 from autotune.core.devices import Devices, Gpu
 from autotune.core.errors import RunError
 from autotune.core.layout import Layout
 from autotune.recipe.job import Job, Outcome
 from autotune.tasks.base import Subject
+from autotune.trainer.line import Phase
 
 _LONGEST_START = 600.0
 _MOST_FAILED_STARTS = 5
@@ -45,11 +47,10 @@ class _Held:
 class Pool:
     """Workers are known by their slot. The first `size` have a device each; any more share those in turn."""
 
-    def __init__(self, site: Site, logs: Path, scratch: Path, subject: Subject | None, patience: float) -> None:
-        """A worker that is silent for `patience` seconds is taken to be hung."""
+    def __init__(self, site: Site, logs: Path, scratch: Path, subject: Subject | None, timeouts: Timeouts) -> None:
         self.site, self.scratch = site, scratch
         self.size = self.slots = site.size
-        self._logs, self._patience, self._name = logs, patience, f"autotune-{uuid.uuid4().hex}"
+        self._logs, self.timeouts, self._name = logs, timeouts, f"autotune-{uuid.uuid4().hex}"
         self.parcel = scratch / "subject.pickle"
         if subject:
             pack(subject, self.parcel)
@@ -83,15 +84,15 @@ class Pool:
         placed = actor.options(name=name, num_cpus=seat.cpus * owns, num_gpus=seat.gpus * owns, **seat.placing)
         log = self._logs / f"worker-{slot}{seat.node and '-'}{seat.node[:6]}.log"
         worker = placed.remote(name, seat.devices, log, self.parcel, beside)
-        self._workers[slot] = _Held(name, worker, seat, worker.warm_up.remote(), Silence(name, self._patience))
+        self._workers[slot] = _Held(name, worker, seat, worker.warm_up.remote(), Silence(name, self.timeouts))
 
     def _check_warming(self, slot: int, held: _Held) -> None:
         cause = None
         try:
             if ray.wait([held.warming], timeout=0)[0]:
                 held.told, self._failed_starts[slot] = ray.get(held.warming), 0
-            else:
-                cause = held.silence.listen()
+            elif not (cause := held.silence.listen()) and held.silence.overdue_seconds > 0:
+                cause, self.timeouts = held.silence.describe_hang(), self.timeouts.after_hang(Phase.START_UP)
         except RayTaskError as error:
             raise RunError(f"A worker could not start:\n{error}") from None
         except RayError as error:
@@ -180,12 +181,13 @@ class Pool:
     def gang(self, slots: Sequence[int]) -> Gang:
         held = [self._workers[slot] for slot in slots]
         return Gang(
-            tuple(each.name for each in held), tuple(each.seat.node for each in held), self.scratch, self._patience
+            tuple(each.name for each in held), tuple(each.seat.node for each in held), self.scratch, self.timeouts
         )
 
     def release(self, slots: Sequence[int], outcome: Outcome) -> None:
         """After a failure a rank may be hung, or its device in a bad state, so the whole gang is replaced."""
-        for slot in () if outcome.ran_its_course else slots:
+        self.timeouts = self.timeouts.after_hang(outcome.hung_in)
+        for slot in () if outcome.ran_its_course and not outcome.hung_in else slots:
             self._drop(slot)
 
     def run(self, job: Job, deadline: Deadline | None = None, listener: Listener | None = None) -> Outcome:
@@ -210,11 +212,13 @@ class Pool:
 
 
 @contextmanager
-def open_pool(where: Devices | Site, logs: Path, subject: Subject | None, patience: float = math.inf) -> Iterator[Pool]:
+def open_pool(
+    where: Devices | Site, logs: Path, subject: Subject | None, timeouts: Timeouts | None = None
+) -> Iterator[Pool]:
     """Needs a Ray session. The workers warm up while the caller goes on."""
     site = where if isinstance(where, Site) else Site(where)
     with TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True) as scratch:
-        pool = Pool(site, logs, Path(scratch), subject, patience)
+        pool = Pool(site, logs, Path(scratch), subject, timeouts or Timeouts())
         try:
             yield pool
         finally:

@@ -24,6 +24,7 @@ from autotune.core.loading import collector_paused
 from autotune.recipe.job import Job, Outcome
 from autotune.tasks.base import Subject
 from autotune.tasks.own_loop import LoopSubject
+from autotune.trainer.line import Line, Phase
 from autotune.trainer.own_loop import run_own_loop
 
 
@@ -52,9 +53,12 @@ class Worker:
     def warm_up(self) -> dict[str, str]:
         """Load the subject and the libraries. Gives back what this worker was told about its device."""
         if self._subject is None and self._parcel.exists():
-            with collector_paused():
+            with collector_paused(), self._pulse.line(Phase.START_UP) as line:
                 self._subject = unpack(self._parcel)
+                if isinstance(self._subject, LoopSubject):
+                    line.enter(None)
                 self._subject.load_libraries()
+                line.advance()
                 if not isinstance(self._subject, LoopSubject):
                     from autotune.trainer.run import warm_up
 
@@ -85,10 +89,13 @@ class Worker:
     def run(self, job: Job, rank: int, meeting: Meeting, seconds: float | None) -> Outcome:
         """Only once it is warm. A second call for the same meeting gives the first one's outcome."""
         if not self._last or self._last[0] != meeting:
-            self._last = meeting, self._outcome(job, rank, meeting, seconds)
+            # A user's own loop tells of no progress, so only its deadline can end it.
+            phase = None if isinstance(self._subject, LoopSubject) else Phase.SET_UP
+            with self._pulse.line(phase, None if rank else meeting.name) as line:
+                self._last = meeting, self._outcome(job, rank, meeting, seconds, line)
         return self._last[1]
 
-    def _outcome(self, job: Job, rank: int, meeting: Meeting, seconds: float | None) -> Outcome:
+    def _outcome(self, job: Job, rank: int, meeting: Meeting, seconds: float | None, line: Line) -> Outcome:
         asked = time.monotonic()
         # An engine is full of reference cycles, so the last job's tensors would still fill the device.
         gc.collect()
@@ -98,7 +105,7 @@ class Worker:
         if seconds is not None:
             job = replace(job, seconds=seconds - (started - asked))
         try:
-            return self._run(job, rank, meeting, started)
+            return self._run(job, rank, meeting, started, line)
         except Exception as error:
             traceback.print_exc()
             cause = str(error) if isinstance(error, AutotuneError) else traceback.format_exc(limit=-8).strip()
@@ -106,13 +113,14 @@ class Worker:
                 "out_of_memory" if is_out_of_memory(error) else "crashed", cause, seconds=time.monotonic() - started
             )
 
-    def _run(self, job: Job, rank: int, meeting: Meeting, started: float) -> Outcome:
+    def _run(self, job: Job, rank: int, meeting: Meeting, started: float, line: Line) -> Outcome:
         assert self._subject is not None
         if isinstance(self._subject, LoopSubject):
             return run_own_loop(job, self._subject, started)
         from autotune.trainer.run import run_job
 
-        with self._pulse.line(meeting.name, not rank) as line, self._group(job.recipe.layout.device, rank, meeting):
+        line.enter(Phase.COMMUNICATOR)
+        with self._group(job.recipe.layout.device, rank, meeting):
             return run_job(job, self._subject, started, line)
 
 

@@ -13,6 +13,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
         batch = torch.from_numpy(batch)
     if isinstance(batch, torch.Tensor):
+        if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
+            # A copy from pageable memory would wait for the kernels that are queued.
+            batch = torch.empty_like(batch, pin_memory=True).copy_(batch)
         return batch.to(device, non_blocking=device.type == "cuda")
     if isinstance(batch, list | tuple):
         parts = [to_device(part, device) for part in batch]

@@ -36,7 +36,9 @@ class Position(BaseModel):
     """Of the model as it came."""
     scoring_seconds: float = 0.0
     checkpoint_seconds: float | None = None
-    """What the one before took to write."""
+    """How long the one before held up training."""
+    validation: float | None = None
+    """The score of the checkpoint's model on a validation sample."""
 
 
 class Manifest(BaseModel):

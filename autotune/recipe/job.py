@@ -29,6 +29,8 @@ class Keeping:
     attempt: int = 1
     fault_seconds: float = 6 * 3600.0
     """The mean time between faults, which sets how often."""
+    sample: Scoring | None = None
+    """What each checkpoint's model is scored on, in case it has to be the run's result."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Outcome:
     samples: tuple[dict[str, str], ...] = ()
     first_losses: tuple[float, ...] = ()
     scores: dict[str, float] = field(default_factory=dict)
+    sample_score: float | None = None
+    """The trained model's, on the checkpoints' validation sample."""
     scored_tokens: int = 0
     scoring_flops: float = 0.0
     scoring_seconds: float = 0.0
@@ -91,14 +95,17 @@ class Outcome:
     """What torch had reserved on rank 0's GPU."""
     nodes: tuple[str, ...] = ()
     """On a cluster, where each rank ran."""
+    hung_in: str | None = None
+    """The phase that passed its time limit. A job that hangs in its teardown keeps its status."""
 
     @property
     def ran_its_course(self) -> bool:
-        """Whether every rank left the job in good order."""
         return self.status in ("finished", "paused", "diverged", "spiked")
 
     def record(self) -> dict[str, object]:
         """What the journal keeps."""
         kept = ("status", "error", "steps", "seconds", "setup_seconds", "step_seconds", "scores", "scored_tokens")
-        if_any = (name for name in ("stepping_seconds", "nodes", "step_parts", "samples") if getattr(self, name))
+        if_any = (
+            name for name in ("stepping_seconds", "nodes", "step_parts", "samples", "hung_in") if getattr(self, name)
+        )
         return {name: getattr(self, name) for name in (*kept, "peak_bytes", *if_any)}

@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 _MOST_SHARE = 0.015
 _FEWEST_IN_A_RUN = 4
-_GUESSED_BYTES_PER_SECOND, _GUESSED_SECONDS = 300e6, 0.05
+_LATEST_FIRST_SECONDS = 600.0
+_MOST_DISK_SHARE = 1 / 3
+_CHEAP_SHARE, _LAST_SHARE = 0.003, 0.005
+_COPIED_BYTES_PER_SECOND, _GUESSED_SECONDS = 1e9, 0.05
 
 
 def interval(cost: float, fault_seconds: float, run_seconds: float) -> float:
@@ -15,23 +18,38 @@ def interval(cost: float, fault_seconds: float, run_seconds: float) -> float:
 
 
 def guessed_cost(size: float) -> float:
-    return _GUESSED_SECONDS + size / _GUESSED_BYTES_PER_SECOND
+    return _GUESSED_SECONDS + size / _COPIED_BYTES_PER_SECOND
 
 
 class Cadence:
     def __init__(
         self, cost: float, fault_seconds: float, spent: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        """`fault_seconds` is the mean time between faults, and `spent` the fraction of the run that is behind it."""
+        """`cost` is how long a checkpoint holds up training, and `fault_seconds` the mean time between faults.
+
+        `spent` is the fraction of the run that is behind it.
+        """
         self.cost, self._fault_seconds, self._clock = cost, fault_seconds, clock
         self._began = self._last = clock()
         self._spent_at_first = spent
+        self._writing: float | None = None
 
     def is_due(self, spent: float) -> bool:
         now = self._clock()
         run_seconds = (now - self._began) / max(spent - self._spent_at_first, 1e-12)
         wanted = interval(self.cost, self._fault_seconds, run_seconds)
-        return now - self._last >= wanted and (1 - spent) * run_seconds > wanted / 4
+        if self._writing is None:
+            wanted = min(wanted, _LATEST_FIRST_SECONDS)  # faults of a new job, and of its disk, show early
+        else:
+            wanted = max(wanted, self._writing / _MOST_DISK_SHARE)
+        left, since = (1 - spent) * run_seconds, now - self._last
+        if self._writing is not None and self.cost < _CHEAP_SHARE * run_seconds:
+            # One just before the end, so that a fault in saving or scoring costs almost no training.
+            last_at = max(_LAST_SHARE * run_seconds, 2 * self._writing)
+            if left < last_at < since:
+                return True
+        return since >= wanted and left > wanted / 4
 
-    def written(self, cost: float) -> None:
-        self.cost, self._last = cost, self._clock()
+    def written(self, cost: float, writing: float) -> None:
+        """`writing` is all the time from its start until now."""
+        self.cost, self._writing, self._last = cost, writing, self._clock() - writing + cost

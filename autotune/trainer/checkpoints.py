@@ -1,22 +1,28 @@
 """All that a job needs to go on later: to the same bits in the same layout, and to rounding in another."""
 
-import shutil
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import distributed
 
-from autotune.core.files import files_in, sync
 from autotune.core.layout import Layout
-from autotune.recipe.checkpoint import Manifest, Position, stamp
+from autotune.recipe.checkpoint import Manifest, Position
 from autotune.recipe.model import Recipe
 from autotune.tasks.base import Subject
 from autotune.trainer import deepspeed_private
 from autotune.trainer.engine import Engine
-from autotune.trainer.pieces import read_pieces, write_pieces
+from autotune.trainer.pieces import copy_pieces, read_pieces
 from autotune.trainer.weights import save_model, whole_weights
+
+MODEL = "model"
+
+Part = tuple[str, Callable[[Path], object]]
+"""A file or folder of a checkpoint, and what writes it."""
 
 
 def _generators(device: torch.device) -> list[torch.Generator]:
@@ -28,42 +34,28 @@ def _states(engine: Engine) -> dict[str, dict[str, Any]]:
     return {"": {"scaler": scaler} if scaler else {}, **engine.followers.states}
 
 
-def save_checkpoint(engine: Engine, subject: Subject, recipe: Recipe, folder: Path, position: Position) -> str | None:
-    """All ranks call it. Gives the cause if any could not write, which leaves the job able to go on.
+def snapshot(engine: Engine, subject: Subject, recipe: Recipe) -> Iterator[Part]:
+    """This rank's part of a checkpoint. Each part is copied as it is drawn, and can be written while training goes on.
 
-    It holds a model that loads as it is, for a run that has no time left to resume.
+    It holds a model that loads as it is, for a run that has no time left to resume. All ranks must call this.
     """
     rank, weights = distributed.get_rank(), whole_weights(engine, subject.saved_names(engine.model))
 
-    def write() -> dict[str, tuple[int, int]]:
-        folder.mkdir(parents=True, exist_ok=True)
-        torch.save(write_pieces(engine, folder), folder / f"rank-{rank}-index.pt")
-        torch.save(_own_state(engine), folder / f"rank-{rank}-own.pt")
+    def parts() -> Iterator[Part]:
+        index: dict[str, Any] = {}
         if not rank:
-            save_model(engine, subject, recipe, weights, folder / "model")
-        files = [*folder.glob(f"rank-{rank}-*"), *(() if rank else files_in(folder / "model"))]
-        for file in files:
-            sync(file)
-        return {file.relative_to(folder).as_posix(): stamp(file) for file in files}
+            yield MODEL, partial(save_model, engine, subject, recipe, weights)
+        for name, tensors in copy_pieces(engine, index):
+            yield name, partial(save_file, tensors)
+        yield f"rank-{rank}-index.pt", _serialised(index)
+        yield f"rank-{rank}-own.pt", _serialised(_own_state(engine))
 
-    everyones: list[Any] = [_or_cause(write)] * recipe.layout.ranks
-    if len(everyones) > 1:
-        distributed.all_gather_object(everyones, everyones[0])
-    cause = next((each for each in everyones if isinstance(each, str)), None)
-    if not cause and not rank:
-        files = {name: each for written in everyones for name, each in written.items()}
-        manifest = Manifest(position=position, layout=recipe.layout, recipe=recipe.model_dump(mode="json"), files=files)
-        cause = _or_cause(lambda: manifest.save(folder))
-    if cause:
-        shutil.rmtree(folder, ignore_errors=True)
-    return cause
+    return parts()
 
 
-def _or_cause(write: Callable[[], Any]) -> Any:
-    try:
-        return write()
-    except Exception as error:  # torch and safetensors each have their own kind for a full disk
-        return f"{type(error).__name__}: {error}"
+def _serialised(state: dict[str, Any]) -> Callable[[Path], object]:
+    torch.save(state, content := io.BytesIO())
+    return lambda file: file.write_bytes(content.getbuffer())
 
 
 def _own_state(engine: Engine) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from autotune.tasks.base import Batch, Subject
 from autotune.techniques.training import Services, Training
 from autotune.trainer import deepspeed_private
 from autotune.trainer.followers import Followers
+from autotune.trainer.line import Line
 from autotune.trainer.mesh import Mesh
 from autotune.trainer.pipeline import Stage
 from autotune.trainer.placement import Placement
@@ -45,19 +46,21 @@ class Engine:
     """The parameters and buffers that training changes."""
     followers: Followers
     stopwatch: Stopwatch
+    line: Line
 
     @property
     def device(self) -> torch.device:
         return torch.device(self.deepspeed.device)
 
-    def step(self, batches: Iterator[Batch]) -> float:
-        """One optimizer step. Gives this rank's mean loss."""
+    def step(self, batches: Iterator[Batch]) -> torch.Tensor:
+        """One optimizer step. Gives this rank's mean loss, without waiting for the device."""
         engine, count, lap = self.deepspeed, self.mesh.layout.grad_accum, self.stopwatch.lap
         if self.stage:
             self.stage.batches, self.stage.options = batches, self.followers.training.options
-            mean = float(engine.train_batch(itertools.repeat((torch.zeros(1), torch.zeros(1)))))
+            mean: torch.Tensor = engine.train_batch(itertools.repeat((torch.zeros(1), torch.zeros(1))))
             lap("pipeline")
-            return mean
+            self.line.advance()
+            return mean.detach().to(self.device, torch.float64).reshape(())
         total = torch.zeros((), device=engine.device)
         for _ in range(count):
             with self.followers.around_pass(batch := next(batches)):
@@ -69,7 +72,8 @@ class Engine:
             engine.step()
             lap("update")
             total += loss.detach()
-        return total.item() / count
+            self.line.advance()
+        return total.double() / count
 
     def forward(self, *batch: Any, **options: Any) -> Any:
         """For scoring. In a pipeline only the last stage gets the answer."""
@@ -107,7 +111,7 @@ def optimizer_for(recipe: Recipe, subject: Subject, roles: "Roles") -> torch.opt
 
 
 @contextmanager
-def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Iterator[Engine]:
+def open_engine(recipe: Recipe, subject: Subject, device: torch.device, line: Line | None = None) -> Iterator[Engine]:
     """Needs a process group. Afterwards the process is fit to run another recipe."""
     layout, config = recipe.layout, recipe.deepspeed_config()
     with ExitStack() as closing:
@@ -146,7 +150,7 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device) -> Itera
         followers = Followers(recipe.stack, training, mesh.replica)
         if followers.average_replicas or (layout.peers == 1 and not layout.zero):
             deepspeed_private.skip_reduction(engine)
-        opened: Engine = Engine(engine, model, mesh, stage, changing, followers, Stopwatch(device))
+        opened: Engine = Engine(engine, model, mesh, stage, changing, followers, Stopwatch(device), line or Line())
         yield opened
 
 

@@ -60,6 +60,10 @@ def process_group(kind: str, rank: int = 0, ranks: int = 1, meeting: Any = None)
     try:
         deepspeed_private.avoid_compiler()
         deepspeed.init_distributed(backend, auto_mpi_discovery=False)
+        if kind == "cuda":
+            # NCCL connects at the first collective, which would otherwise be timed as part of the job.
+            distributed.all_reduce(torch.zeros(1, device=device))
+            torch.cuda.synchronize(device)
         yield
         others_wait = False
     finally:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
+from autotune.nn.batches import to_device
 from autotune.trainer.engine import Engine
 from autotune.trainer.pace import Pace
 
@@ -26,6 +27,17 @@ class Step:
     """The fraction spent at its middle; `spent` is that of the next."""
     updates: int
     order: Order
+    later: int = 0
+    """How many later steps the model has already taken."""
+
+
+class _Plan(NamedTuple):
+    """Rank 0's, for the steps until the ranks next synchronise."""
+
+    spent: float
+    order: float = Order.GO_ON
+    steps: float = 1
+    spent_per_step: float = 0.0
 
 
 def train_steps(
@@ -34,34 +46,46 @@ def train_steps(
     lr_factor: Callable[[float], float],
     pace: Pace,
     decide: Callable[[int, float], Order] = lambda *_: Order.GO_ON,
+    most_queued: int = 1,
 ) -> Iterator[Step]:
-    """Yields after each optimizer step, until the allowance is spent. All ranks see rank 0's clock and orders."""
+    """Yields each optimizer step, until the allowance is spent. All ranks see rank 0's clock and orders.
+
+    Up to `most_queued` steps are taken before the host waits for their losses, so that a GPU always has work.
+    """
     groups = engine.deepspeed.optimizer.param_groups
     peaks = [group["lr"] for group in groups]
-    number, spent, batches = pace.earlier, pace.start(), engine.followers.fed(batches)
-    while spent < 1:
-        engine.stopwatch.begin_step()
-        factor = engine.followers.training.lr_factor = lr_factor(spent)
-        for group, peak in zip(groups, peaks, strict=True):
-            group["lr"] = peak * factor
-        taken_at, updates = spent, engine.followers.begin_step(number, spent)
-        loss = sum(engine.step(batches) for _ in range(updates)) / updates
-        number, spent = number + 1, pace.advance()
-        mean, spent, order = _agree(loss, spent, decide(number, spent), engine.device)
-        engine.stopwatch.lap("waiting")
-        engine.followers.after_update(spent)
-        engine.stopwatch.lap("update")
-        yield Step(number, mean, spent, factor, taken_at, updates, order)
+    number, plan, batches = pace.earlier, _Plan(pace.start()), engine.followers.fed(batches)
+    while (spent := plan.spent) < 1:
+        queued, taken = [], []
+        for later in reversed(range(round(plan.steps))):
+            engine.stopwatch.begin_step()
+            factor = engine.followers.training.lr_factor = lr_factor(spent)
+            for group, peak in zip(groups, peaks, strict=True):
+                group["lr"] = peak * factor
+            taken_at, updates = spent, engine.followers.begin_step(number, spent)
+            queued.append(torch.stack([engine.step(batches) for _ in range(updates)]).mean())
+            number += 1
+            if later:
+                spent, order = max(spent + plan.spent_per_step, pace.by_steps(number)), Order.GO_ON
+            else:
+                spent = max(spent, pace.advance(len(queued)))
+                losses, plan = _agree(queued, _Plan(spent, decide(number, spent), *pace.ahead(most_queued)))
+                spent, order = plan.spent, Order(round(plan.order))
+            engine.stopwatch.lap("waiting")
+            engine.followers.after_update(spent)
+            engine.stopwatch.lap("update")
+            taken.append((number, (spent, factor, taken_at, updates, order, later)))
+        yield from (Step(at, loss, *rest) for (at, rest), loss in zip(taken, losses, strict=True))
     engine.followers.finish()
 
 
-def _agree(loss: float, spent: float, order: Order, device: torch.device) -> tuple[float, float, Order]:
-    """The mean loss, and rank 0's view of the rest."""
-    ranks = distributed.get_world_size()
+def _agree(losses: list[Tensor], plan: _Plan) -> tuple[list[float], _Plan]:
+    """Each step's mean loss, and rank 0's plan."""
+    own, ranks = torch.stack(losses), distributed.get_world_size()
     if ranks == 1:
-        return loss, spent, order
-    leaders = (0.0, 0.0) if distributed.get_rank() else (spent, float(order))
-    shared = torch.tensor([loss / ranks, *leaders], dtype=torch.float64, device=device)
+        return own.tolist(), plan
+    leaders = torch.tensor(plan, dtype=torch.float64) * (not distributed.get_rank())
+    shared = torch.cat([own / ranks, to_device(leaders, own.device)])
     distributed.all_reduce(shared)
-    loss, spent, number = shared.tolist()
-    return loss, spent, Order(round(number))
+    values = shared.tolist()
+    return values[: len(losses)], _Plan(*values[len(losses) :])

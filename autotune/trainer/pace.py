@@ -6,6 +6,8 @@ from collections.abc import Callable
 from statistics import median
 
 _RECENT_STEPS = 30
+# Queued steps follow no clock and hear no order, so they are a small share of those done and of those left.
+_QUEUED_OF_DONE, _QUEUED_OF_LEFT, _LONGEST_QUEUED_SECONDS = 1 / 4, 1 / 20, 10.0
 
 
 class Pace:
@@ -28,30 +30,44 @@ class Pace:
         self._first_ended = self._last = clock()
         self._done = 0
         self.earlier, self._base = behind
-        self._spent = self._base
+        self._spent, self._spent_per_step = self._base, 0.0
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
 
     def start(self) -> float:
         """The fraction spent at the middle of the first step."""
-        return max(self._base, (self.earlier + 0.5) / self._steps)
+        return max(self._base, self.by_steps(self.earlier))
 
-    def advance(self) -> float:
-        """Count a step. Gives the fraction at the middle of the next, or 1 if there is no room for it."""
+    def by_steps(self, done: int) -> float:
+        """The fraction at the middle of the next step, whatever the clock says."""
+        return (done + 0.5) / self._steps
+
+    def ahead(self, most: int) -> tuple[int, float]:
+        """How many steps may be taken before the next `advance`, and the fraction of the time that each spends."""
+        if not self._recent:
+            return 1, 0.0
+        left = (1 - self._spent) / max(self._spent_per_step, 1 / self._steps)
+        in_time = _LONGEST_QUEUED_SECONDS / max(median(self._recent), 1e-9)
+        steps = min(most, _QUEUED_OF_DONE * self._done, _QUEUED_OF_LEFT * left, in_time)
+        return max(1, int(steps)), self._spent_per_step
+
+    def advance(self, steps: int = 1) -> float:
+        """Count steps. Gives the fraction at the middle of the next, or 1 if there is no room for it."""
         now = self._clock()
-        self._done += 1
-        if self._done > 1:
-            self._recent.append(now - self._last)
+        if self._done:
+            self._recent.append((now - self._last) / steps)
         else:
             self._first_ended = now
-        self._last = now
-        spent = (self.earlier + self._done + 0.5) / self._steps
+        self._done, self._last = self._done + steps, now
+        spent = self.by_steps(self.earlier + self._done)
         # The first step says nothing of the rest, so there is always a second.
         if self._deadline is not None and self._done > 1:
             step = median(self._recent)  # one stall is no reason to set more aside for scoring
             end = self._deadline - self._scoring_steps * step
             if now + step > end:
+                self._spent = 1.0
                 return 1.0
             began = self._first_ended - step  # or a first step that compiles would use up the warm-up
             spent = max(spent, self._base + (1 - self._base) * (now + step / 2 - began) / (end - began))
+            self._spent_per_step = (1 - self._base) * step / (end - began)
         self._spent = min(1.0, max(self._spent, spent))
         return self._spent

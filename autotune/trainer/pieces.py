@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, distributed
 
 from autotune.nn.cuts import cut_of
@@ -61,10 +60,10 @@ def _is_a_copy(engine: Engine, holding: Holding, key: str) -> bool:
 
 
 @torch.no_grad()
-def write_pieces(engine: Engine, folder: Path) -> dict[str, Any]:
-    """Gives their index, with the state that is not one value for each weight."""
+def copy_pieces(engine: Engine, index: dict[str, Any]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Each file's name and its tensors, on the CPU. Fills `index`, with the state that is not one value a weight."""
     names, rank = _names(engine), distributed.get_rank()
-    index: dict[str, Any] = {"pieces": [], "state": {}, "groups": {}}
+    index |= {"pieces": [], "state": {}, "groups": {}}
     waiting: dict[str, Tensor] = {}
     files = size = 0
     for holding in _holdings(engine, to_change=False):
@@ -87,10 +86,9 @@ def write_pieces(engine: Engine, folder: Path) -> dict[str, Any]:
                 if key not in _THE_RECIPES and isinstance(value, int | float | Tensor)
             }
         if size > _FILE_BYTES:
-            save_file(waiting, folder / f"rank-{rank}-{files}.safetensors")
+            yield f"rank-{rank}-{files}.safetensors", waiting
             waiting, files, size = {}, files + 1, 0
-    save_file(waiting, folder / f"rank-{rank}-{files}.safetensors")
-    return index
+    yield f"rank-{rank}-{files}.safetensors", waiting
 
 
 class _Saved:

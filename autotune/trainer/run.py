@@ -14,16 +14,17 @@ from torch import distributed
 
 from autotune.core.appending import Reserve
 from autotune.core.errors import RunError
-from autotune.cost.flops import scored_tokens, scoring_flops
+from autotune.cost.flops import Workload, scored_tokens, scoring_flops
 from autotune.cost.memory import model_bytes
 from autotune.recipe.checkpoint import Position
 from autotune.recipe.job import Job, Outcome
 from autotune.tasks.base import Subject
 from autotune.tasks.samples import write_samples
+from autotune.trainer.allowances import PhaseAllowances
 from autotune.trainer.checkpoints import load_checkpoint
 from autotune.trainer.engine import Engine, open_engine
 from autotune.trainer.group import local_device
-from autotune.trainer.line import Line
+from autotune.trainer.line import Line, Phase
 from autotune.trainer.pace import Pace
 from autotune.trainer.scoring import score, share_buffers
 from autotune.trainer.stint import Stint
@@ -37,11 +38,13 @@ _TELLING_SECONDS, _MEASURED_MARGIN = 3.0, 1.2
 
 def run_job(job: Job, subject: Subject, started: float | None = None, line: Line | None = None) -> Outcome:
     """Every rank of a process group calls this. `started` is when the job's time began to count."""
-    started = time.monotonic() if started is None else started
+    started, line = time.monotonic() if started is None else started, line or Line()
+    allowances = PhaseAllowances.of(Workload.of(job.recipe, subject))
+    line.enter(Phase.SET_UP, allowances.checkpoint if job.resume_from else allowances.weights)
     device = local_device(job.recipe.layout.device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    with open_engine(job.recipe, subject, device) as engine:
+    with open_engine(job.recipe, subject, device, line) as engine:
         setup_seconds = time.monotonic() - started
         origin = _begin(job, subject, engine)
         # So that a disk which fills meanwhile still takes the model.
@@ -52,14 +55,16 @@ def run_job(job: Job, subject: Subject, started: float | None = None, line: Line
             else None
         )
         try:
-            outcome = Stint(job, subject, engine, origin, line or Line()).run(_pace(job, subject, started, origin))
+            outcome = Stint(job, subject, engine, origin).run(_pace(job, subject, started, origin))
         finally:
             if room:
                 room.release()
         peak = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
         outcome = replace(outcome, setup_seconds=setup_seconds, peak_bytes=peak)
         if outcome.status == "finished":
-            outcome = _finish(job, subject, engine, outcome)
+            outcome = _finish(job, subject, engine, outcome, allowances)
+        line.conclude(replace(outcome, seconds=time.monotonic() - started))
+        line.enter(Phase.TEARDOWN, job.sampling_seconds)
     if outcome.status == "finished" and job.seconds and job.sampling_seconds and not distributed.get_rank():
         outcome = _with_samples(job, outcome, started + job.seconds - time.monotonic(), device)
     return replace(outcome, seconds=time.monotonic() - started)
@@ -104,10 +109,9 @@ def _pace(job: Job, subject: Subject, started: float, origin: Position) -> Pace:
         return Pace(recipe.steps, behind=behind)
     footprint = subject.footprint(recipe.blueprint)
     saving = 4 * footprint.saved_weights / _SLOW_DISK_BYTES_PER_SECOND if job.save_to or job.keep_at else 0.0
-    end, to_score = (
-        started + job.seconds - saving - job.sampling_seconds,
-        scored_tokens(subject, recipe.seq_len, job.scorings),
-    )
+    sample = {"sample": job.keeping.sample} if job.keeping and job.keeping.sample else {}
+    end = started + job.seconds - saving - job.sampling_seconds
+    to_score = scored_tokens(subject, recipe.seq_len, job.scorings, sample)
     if scored_for > _TELLING_SECONDS:
         rate = scored_for / scored_tokens(subject, recipe.seq_len, job.scorings_before)
         return Pace(recipe.steps, end - _MEASURED_MARGIN * rate * to_score, behind=behind)
@@ -115,12 +119,17 @@ def _pace(job: Job, subject: Subject, started: float, origin: Position) -> Pace:
     return Pace(recipe.steps, end, footprint.scoring_share * to_score / last_steps, behind=behind)
 
 
-def _finish(job: Job, subject: Subject, engine: Engine, trained: Outcome) -> Outcome:
+def _finish(job: Job, subject: Subject, engine: Engine, trained: Outcome, allowances: PhaseAllowances) -> Outcome:
     # Saving comes first: if time runs out, a model without a score is worth more than the reverse.
     began, recipe = time.monotonic(), job.recipe
+    engine.line.enter(Phase.SAVING, allowances.weights)
     share_buffers(engine.model)
     _save(job, subject, engine)
+    if trained.sample_score is not None:
+        engine.line.tell("saved", steps=trained.steps, score=trained.sample_score)
+        engine.line.flush()
     saved = time.monotonic()
+    engine.line.enter(Phase.SCORING, allowances.first_step)
     scores = {name: score(engine, subject, recipe, scoring) for name, scoring in job.scorings.items()}
     flops = scoring_flops(job, subject)
     if any(_learnt_nothing(job, subject, trained, name, value) for name, value in scores.items()):

@@ -22,6 +22,7 @@ def score(engine: "Engine", subject: Subject, recipe: Recipe, scoring: Scoring) 
         if count % layout.dp == mesh.replica:
             judged.append(subject.judge(engine.forward, to_device(batch, engine.device)))
         count += 1
+        engine.line.advance()
     if (layout.zero == 3 or layout.ep > 1) and 0 < count % layout.dp <= mesh.replica:
         # Such replicas need each other in every forward pass, so all must make as many.
         subject.judge(engine.forward, to_device(batch, engine.device))

@@ -54,7 +54,9 @@ class Watch:
         self._hopeless_steps = 0
         self._durations: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._last = self._written_at = time.monotonic()
-        self._queued: deque[float] = deque(maxlen=_TIMED_STEPS + 1)
+        self._waits: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self._last_waited, self._is_timed = seconds_queued(), False
+        self.longest_step: float | None = None
         self._written_spent = -1.0
         self._unwritten: list[float] = []
 
@@ -72,7 +74,7 @@ class Watch:
     @property
     def queued_share(self) -> float:
         """Of the later steps' time, what went on waiting for a core."""
-        return (self._queued[-1] - self._queued[-1 - len(later)]) / sum(later) if (later := self._later) else 0.0
+        return sum(list(self._waits)[-len(later) :]) / sum(later) if (later := self._later) else 0.0
 
     @property
     def flops(self) -> float:
@@ -89,14 +91,13 @@ class Watch:
 
     def see(self, step: Step) -> None:
         now = time.monotonic()
-        self._queued.append(seconds_queued())
-        if self.steps:
-            self._durations.append(now - self._last)
-            self._seconds += now - self._last
+        if not self._is_timed:
+            self._time(1 + step.later, now)
+        self._is_timed = step.later > 0
         if (workload := self._workload).stack.varies:
             effort = workload.stack.effort(step.taken_at, workload.footprint)
             self._varied_flops += workload.flops_of(effort._replace(updates=step.updates))
-        self.steps, self._last = self.steps + 1, now
+        self.steps += 1
         if len(self.first_losses) < _FIRST_LOSSES:
             self.first_losses.append(step.loss)
         first = self.first_loss
@@ -108,6 +109,16 @@ class Watch:
             self.spike = f"the loss jumped from {self._spikes.usual:.3g} and was {step.loss:.3g} at step {step.number}"
         if self._line:
             self._extend_curve(self._line, step, now)
+
+    def _time(self, steps: int, now: float) -> None:
+        """Steps that were queued together share their time."""
+        seconds, waited = now - self._last, seconds_queued()
+        if self.steps:
+            self._durations.extend([seconds / steps] * steps)
+            self._waits.extend([(waited - self._last_waited) / steps] * steps)
+            self._seconds += seconds
+            self.longest_step = max(self.longest_step or 0.0, seconds / steps)
+        self._last, self._last_waited = now, waited
 
     def _extend_curve(self, line: Line, step: Step, now: float) -> None:
         self._unwritten.append(step.loss)

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from autotune.cluster.embedded import ray_session
+from autotune.cluster.timeouts import Timeouts
 from autotune.core.devices import Devices
 from autotune.recipe.job import FINAL_SCORINGS, Job, Start
 from autotune.search.controller import Controller
@@ -54,7 +55,7 @@ def pool(tmp_path_factory, store, earlier_connections):
     with ray_session(Devices(2), logs):
         from autotune.cluster.pool import open_pool
 
-        with open_pool(Devices(2), logs, as_subject(store), patience=10) as pool:
+        with open_pool(Devices(2), logs, as_subject(store), Timeouts(heartbeat=10)) as pool:
             pool.wait_until_warm()
             yield pool
 
@@ -180,18 +181,3 @@ def test_a_job_that_overruns_is_stopped(pool):
 
     now = time.monotonic()
     assert pool.run(Job(make_recipe(steps=10**9)), Deadline(now + 600, now + 2)).status == "out_of_time"
-
-
-def test_a_rank_that_is_alive_but_stuck_in_a_step_is_noticed(pool):
-    from autotune.cluster.pulse import Silence
-    from autotune.cluster.ray_private import post
-
-    def causes(steps_at):
-        silence = Silence("watched", patience=0.02)
-        for beat in range(40):
-            post("watched/pulse", [beat, steps_at(beat)])
-            yield silence.listen()
-            time.sleep(0.01)
-
-    assert not any(causes(lambda beat: beat)) and not any(causes(lambda _: None))
-    assert "stuck in one step" in list(causes(lambda _: 7))[-1]

@@ -1,12 +1,14 @@
 """A checkpoint goes on to the same bits in its own layout, and to the same losses in any other."""
 
+import itertools
 import math
 import os
+import threading
 from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from autotune.core.errors import InputError
 from autotune.recipe.checkpoint import MANIFEST, Shelf, checked
@@ -126,8 +128,80 @@ def test_checkpoints_take_under_two_percent_of_a_day(cost, fault_seconds):
     while (now := [now[0] + 1])[0] < 86400:
         if cadence.is_due(now[0] / 86400):
             now[0], written = now[0] + cost, written + 1
-            cadence.written(cost)
+            cadence.written(cost, cost)
     assert 0 < written * cost < 0.02 * 86400
+
+
+@pytest.mark.parametrize(("cost", "writing"), [(1, 5), (25, 100), (80, 280)])
+def test_a_day_has_a_checkpoint_in_its_first_quarter_hour_and_one_near_its_end(cost, writing):
+    now, whole_at = [0.0], []
+    cadence = Cadence(cost, 21600, 0.0, lambda: now[0])
+    while (now := [now[0] + 1])[0] < 86400:
+        if cadence.is_due(now[0] / 86400):
+            whole_at += (now := [now[0] + writing])
+            cadence.written(cost, writing)
+    assert whole_at[0] < 900
+    assert 0.99 * 86400 < whole_at[-1] < 86400
+
+
+@pytest.fixture
+def one_checkpoint(monkeypatch):
+    """It is due after the third step."""
+    asked = itertools.count(1)
+    monkeypatch.setattr(Cadence, "is_due", lambda *_: next(asked) == 3)
+
+
+def slow_disk(monkeypatch, wait):
+    def write(tensors, file):
+        wait()
+        save_file(tensors, file)
+
+    monkeypatch.setattr("autotune.trainer.checkpoints.save_file", write)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_as_of_its_own_step(
+    store, tmp_path, monkeypatch, one_checkpoint
+):
+    moved_on, recipe = threading.Event(), make_recipe(steps=20)
+
+    class Watching(Line):
+        def tell(self, event, **details):
+            super().tell(event, **details)
+            if event == "curve" and details["step"] == 10:
+                moved_on.set()
+                next(each for each in threading.enumerate() if each.name == "checkpoint").join()
+
+    slow_disk(monkeypatch, lambda: moved_on.wait(60))
+    job = Job(recipe, save_to=tmp_path / "whole", keeping=Keeping(Shelf(tmp_path).folder))
+    run_here(job, store, line := Watching())
+    told = [(each["event"], each["step"]) for each in line.events]
+    assert told[9:11] == [("curve", 10), ("checkpoint", 3)]
+    run_here(Job(recipe, save_to=tmp_path / "resumed", resume_from=next(Shelf(tmp_path).whole())[0]), store)
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "resumed")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_a_write_that_hangs_is_given_up_and_training_ends(store, tmp_path, monkeypatch, one_checkpoint):
+    slow_disk(monkeypatch, (ended := threading.Event()).wait)
+    monkeypatch.setattr("autotune.trainer.stint._LEAST_WRITING_SECONDS", 0.0)
+    outcome = run_here(Job(make_recipe(steps=40), keeping=Keeping(Shelf(tmp_path).folder)), store, line := Line())
+    ended.set()
+    assert (outcome.status, outcome.steps) == ("finished", 40)
+    assert "writing it took over" in line.events[0]["error"]
+    assert not any(Shelf(tmp_path).whole())
+
+
+def test_without_memory_for_a_copy_the_same_checkpoint_is_written(store, tmp_path, monkeypatch, checkpoint):
+    monkeypatch.setattr("autotune.trainer.checkpoint_writer.usable_memory", lambda: 0)
+    run_here(Job(make_recipe(), keeping=Keeping(Shelf(tmp_path / "cramped").folder), pause_after=4), store)
+    assert next(Shelf(tmp_path / "cramped").whole())[1].files == checked(checkpoint).files
+
+
+def test_a_checkpoint_carries_its_models_score(store, tmp_path):
+    keeping = Keeping(Shelf(tmp_path).folder, sample=SCORINGS["validation"])
+    job = Job(make_recipe(steps=20), keeping=keeping, pause_after=4, glimpses={0.2: SCORINGS["validation"]})
+    run_here(job, store, line := Line())
+    assert next(Shelf(tmp_path).whole())[1].position.validation == line.events[0]["score"]
 
 
 def test_more_faults_bring_checkpoints_closer():

@@ -44,3 +44,20 @@ def test_a_first_step_that_compiles_does_not_use_up_the_warm_up():
 def test_one_stall_does_not_set_the_rest_aside_for_scoring():
     _, ended = simulate(10**9, 100.0, lambda now: 3.0 if 20 <= now < 20.1 else 0.1, scoring_steps=500)
     assert ended == pytest.approx(50, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("steps", "deadline", "step_seconds"), [(10**9, 100.0, 0.01), (10**9, 86400.0, 3.0), (500, None, 1)]
+)
+def test_queued_steps_never_pass_the_end(steps, deadline, step_seconds):
+    now, queued, spent = [0.0], [], 0.0
+    pace = Pace(steps, deadline, clock=lambda: now[0])
+    while spent < 1:
+        count, each = pace.ahead(16)
+        assert spent + (count - 1) * each < 1
+        now[0] += count * step_seconds
+        spent = pace.advance(count)
+        queued.append(count)
+    assert sum(queued) == pytest.approx(deadline / step_seconds if deadline else steps, abs=bool(deadline))
+    assert len(queued) < sum(queued) / 2.5
+    assert max(queued) * step_seconds <= 10

@@ -95,3 +95,24 @@ def test_the_saved_model_is_the_one_that_was_scored(store, tmp_path, techniques)
 def test_the_trainer_needs_neither_ray_nor_optuna():
     code = "import sys; sys.modules.update(ray=None, optuna=None); import autotune.trainer.launched"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_the_host_reads_few_of_a_jobs_steps_and_the_weights_are_the_same(store, tmp_path, monkeypatch):
+    """On a GPU, reading any value waits for all the kernels that are queued."""
+    reads = []
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            caller = sys._getframe(1).f_code.co_filename
+            if function.__name__ in ("item", "tolist", "__float__", "__bool__") and "/torch/optim/" not in caller:
+                reads.append(caller)  # an optimizer keeps its step count on the host
+            return function(*arguments, **options or {})
+
+    recipe = make_recipe(steps=240, layout={"micro_batch": 2})
+    with Reads():
+        queued = run_here(Job(recipe, save_to=tmp_path / "queued"), store)
+    assert {each.rpartition("/")[2] for each in reads} == {"loop.py"}
+    assert len(reads) < recipe.steps / 2  # the first 8 steps and the last 40 are read one by one
+    monkeypatch.setattr("autotune.trainer.stint._MOST_QUEUED_STEPS", 1)
+    assert run_here(Job(recipe, save_to=tmp_path / "waited"), store).first_losses == queued.first_losses
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("queued", "waited")}) == 1
