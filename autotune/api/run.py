@@ -4,7 +4,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -78,6 +78,7 @@ class Run:
         self.timed = allowances.total.is_time
         self.heartbeat = min(max(1.0, allowances.total.amount / 200), 15.0) if self.timed else 5.0
         self.mirror: Mirror | None = None
+        self._early_pool: Pool | None = None
         self.opening_notes: list[str] = []
         self.ends_early = False
         self.start_up = self.handover_seconds = 0.0
@@ -204,16 +205,37 @@ class Run:
             raise RunError(f"Another process has taken over the run in {self.mirror.storage}, so this one stops.")
 
     @contextmanager
+    def workers_ahead(self, is_worth_it: bool) -> Iterator[None]:
+        """On one machine, workers can load their libraries while the data is prepared. They touch no device yet."""
+        with ExitStack() as stack:
+            if is_worth_it and not self.cluster:
+                self._early_pool = stack.enter_context(self._open_pool(None, self._timeouts))
+                self._early_pool.preload()
+            yield
+
+    @contextmanager
+    def _open_pool(self, subject: Subject | None, timeouts: Timeouts | None) -> Iterator["Pool"]:
+        with nullcontext() if self.cluster else ray_session(self.devices, self.logs):
+            from autotune.cluster.pool import open_pool
+
+            with open_pool(self.cluster or self.devices, self.logs, subject, timeouts) as pool:
+                yield pool
+
+    @property
+    def _timeouts(self) -> Timeouts:
+        return Timeouts.for_run(self.ledger.end - self._started)
+
+    @contextmanager
     def workers(self, subject: Subject) -> Iterator["Pool"]:
         self.ledger.enter("start-up")
         with ExitStack() as stack:
-            if not self.cluster:
-                stack.enter_context(ray_session(self.devices, self.logs))
-            from autotune.cluster.pool import open_pool
-
-            # A user's own loop may hold Python's lock for as long as it likes.
-            timeouts = Timeouts.for_run(self.ledger.end - self._started) if "trainer" in subject.traits else None
-            pool = stack.enter_context(open_pool(self.cluster or self.devices, self.logs, subject, timeouts))
+            if pool := self._early_pool:
+                pool.load(subject)
+            else:
+                # A user's own loop may hold Python's lock for as long as it likes.
+                loading = self.ledger.by_phase().get("data", 0.0)
+                timeouts = self._timeouts.with_loading(loading) if "trainer" in subject.traits else None
+                pool = stack.enter_context(self._open_pool(subject, timeouts))
             try:
                 yield pool
             finally:

@@ -10,6 +10,7 @@ from typing import cast
 import cloudpickle
 
 from autotune.core.errors import InputError
+from autotune.core.files import replacing
 from autotune.core.kept_code import install
 from autotune.core.own_code import users_modules
 from autotune.tasks.base import Subject
@@ -18,7 +19,7 @@ from autotune.techniques.catalogue import CATALOGUE, OWN, register
 
 def pack(subject: Subject, file: Path) -> None:
     """With the code as it is now, so that a worker which starts hours later does not load an edit."""
-    with file.open("wb") as stream:
+    with replacing(file) as partial, partial.open("wb") as stream:
         pickle.dump((sys.path, Path.cwd(), users_modules()), stream)
         try:
             cloudpickle.dump((subject, [CATALOGUE[name] for name in OWN]), stream)

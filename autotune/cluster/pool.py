@@ -59,6 +59,16 @@ class Pool:
         self._failed_starts: Counter[int] = Counter()
         self.tend()
 
+    def preload(self) -> None:
+        """For a pool on one machine that is to `load` its subject later."""
+        for held in self._workers.values():
+            held.actor.load_trainer.remote()
+
+    def load(self, subject: Subject) -> None:
+        pack(subject, self.parcel)
+        for held in self._workers.values():
+            held.warming, held.told = held.actor.warm_up.remote(), None
+
     def tend(self) -> list[int]:
         """Starts what is missing and drops what is gone, without waiting. Gives the slots that can take a job."""
         seats = self.site.seats()

@@ -32,6 +32,10 @@ class Timeouts:
         except ValueError:
             raise InputError(f"AUTOTUNE_HUNG_SECONDS is {given!r}. Give a number of seconds.") from None
 
+    def with_loading(self, seconds: float) -> "Timeouts":
+        """For a task that took the driver so long to load, since a worker may have to do the same."""
+        return replace(self, phase=self.phase + min(2 * seconds, _PHASE[1]))
+
     def limit(self, phase: str, allowance: float) -> float:
         base = self.heartbeat if phase in _SHORT_PHASES else self.phase
         return (base + allowance) * 2.0 ** min(_MOST_DOUBLINGS, self.expired.count(phase))

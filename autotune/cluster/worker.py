@@ -50,6 +50,12 @@ class Worker:
         given = ray.get_gpu_ids() if beside is None else [gpu.id for gpu in devices.gpus[beside : beside + 1]]
         os.environ.update(device_environment(devices, [str(each) for each in given]))
 
+    def load_trainer(self) -> None:
+        with collector_paused(), self._pulse.line(Phase.START_UP):
+            from autotune.trainer.run import load_libraries
+
+            load_libraries()
+
     def warm_up(self) -> dict[str, str]:
         """Load the subject and the libraries. Gives back what this worker was told about its device."""
         if self._subject is None and self._parcel.exists():

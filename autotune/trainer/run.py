@@ -94,13 +94,17 @@ def _begin(job: Job, subject: Subject, engine: Engine) -> Position:
     return load_checkpoint(engine, job.resume_from) if job.resume_from else origin
 
 
-def warm_up(kind: str) -> None:
-    """Load what torch would otherwise load in the middle of the first job, spoiling its timing."""
+def load_libraries() -> None:
+    """What torch would otherwise load in the middle of the first job, spoiling its timing."""
     importlib.import_module("torch._dynamo")
+    gc.freeze()  # the libraries' million objects would make every collection slow
+
+
+def warm_up(kind: str) -> None:
     with suppress(RunError):  # a device that cannot be used is the first job's to report
         ones = torch.ones(8, 8, device=local_device(kind))
         (ones @ ones).sum().item()
-    gc.freeze()  # the libraries' million objects would make every collection slow
+    load_libraries()
 
 
 def _pace(job: Job, subject: Subject, started: float, origin: Position) -> Pace:
