@@ -17,7 +17,8 @@ _SLACK = 1.1
 """On activations, for temporaries and for the allocator's gaps."""
 _LOGIT_BYTES = 10
 _LOGITS_AT_ONCE = {"cuda": 1 << 28, "cpu": 1 << 19}
-_SCORE_BYTES = 12
+_SCORE_GRADIENT_BYTES = 8
+"""Unfused attention's gradients, on both sides of its softmax. Only the block at work has them."""
 
 
 class Memory(NamedTuple):
@@ -114,7 +115,8 @@ def _kept_bytes(workload: Workload, holding: Holding, runtime: Runtime) -> float
     """For one token, or one example."""
     footprint, stack, layout = workload
     geometry, item = footprint.geometry, stack.precision.item_bytes
-    stream, layers = 2 if layout.half_weights else 4, max(1, footprint.layers)
+    stream = 2 if layout.half_weights else 4 if runtime.autocasts else item
+    layers, at_work = max(1, footprint.layers), 0.0
     if geometry is None:
         whole = footprint.activation_bytes / layers
         products, entry = whole / 2, stream * footprint.activations / layers
@@ -122,17 +124,20 @@ def _kept_bytes(workload: Workload, holding: Holding, runtime: Runtime) -> float
         tokens = footprint.activations / (layers * geometry.width)
         attention = 2 * (geometry.heads + geometry.kv_heads) * geometry.head_size
         routed = 2 * geometry.width * geometry.chosen_experts
-        scores = 0 if geometry.fused_attention else _SCORE_BYTES * geometry.heads * footprint.seq_len
-        # Each of the two norms keeps what went in and what came out.
-        width = geometry.width / (layout.tp if runtime.splits_norms else 1)
-        entry, norms = tokens * stream * width, tokens * 2 * (stream + item) * width
+        scores = 0 if geometry.fused_attention else geometry.heads * footprint.seq_len
+        at_work = tokens * _SCORE_GRADIENT_BYTES * scores / layout.tp
+        # Each of the two norms keeps what went in and what came out. Autocast gives a norm an fp32 copy.
+        width, normed = geometry.width / (layout.tp if runtime.splits_norms else 1), 4 if runtime.autocasts else item
+        entry, norms = tokens * stream * width, tokens * 2 * (normed + item) * width
         in_mlp = (1 if geometry.byte_activations else item) * (4 if geometry.gated else 2) * geometry.active_hidden
-        inner = item * (attention + routed) + in_mlp + scores
-        inner += geometry.qk_norm * (item + 4) * attention // 2
+        # The softmax keeps its result in fp32, and the product after it a copy if that is in another type.
+        inner = item * (attention + routed) + in_mlp + (4 + item % 4) * scores
+        inner += geometry.qk_norm * normed * attention // 2
         whole = norms + tokens * inner / layout.tp
         outputs = (attention + (1 + geometry.gated) * geometry.active_hidden) / layout.tp + 2 * width
         products = entry + tokens * item * outputs
     blocks = holding.blocks * layers * holding.in_flight
     if layout.recompute == "none":
-        return whole * (blocks + (geometry is not None))  # the backward pass works on one block's gradients
-    return blocks * (entry if layout.recompute == "full" else products) + 2 * whole
+        # The backward pass works on one block's gradients.
+        return whole * (blocks + (geometry is not None)) + at_work
+    return blocks * (entry if layout.recompute == "full" else products) + 2 * whole + at_work

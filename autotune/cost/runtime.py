@@ -9,6 +9,8 @@ from autotune.nn.geometry import Geometry
 class Runtime(NamedTuple):
     """The defaults are this project's trainer. Published runs come from others."""
 
+    autocasts: bool = True
+    """Norms work in fp32, and so does the residual stream unless the weights are halved. Or else all is in 16 bits."""
     splits_norms: bool = False
     """Tensor parallelism also divides what lies between the products, along the sequence."""
     overlaps_exchange: bool = False

@@ -97,6 +97,7 @@ def main() -> None:
         by_model.append(f"{speed_error(own, constants):.1%} on the {model} model")
     odd, rest = ([row for row in steady if crosses_nodes_with_both(row) == both] for both in (True, False))
     usual_links = [row for row in tables.ultrascale(folder, own_links=False) if row.hardware.count <= 256]
+    kept = tables.korthikanti_activations(folder).values()
     lines = [
         "# The cost model against published runs",
         "",
@@ -130,6 +131,9 @@ def main() -> None:
         "  not modelled.",
         "- ultrascale's links come from that cluster's own table of collectives. With the built-in H100's instead,",
         f"  the first pick reaches {picks(usual_links)[0]:.1%}.",
+        "- For korthikanti's models of 22B to 1T at `tp=8`, predicted activations are",
+        f"  {min(kept):.2f} to {max(kept):.2f} times the paper's. Its figures are a formula for what is kept, without",
+        "  the tenth that is added here for the allocator, or the gradients of the block at work.",
         "- megatron does not give its micro-batch, so the fastest that is predicted to fit is taken.",
         "",
         f"`autotune plan` for a 70B model on 4,096 H100s takes {plan_seconds():.2f} s from start to exit (median of 5;",

@@ -33,9 +33,11 @@ def _nanotron_stages(geometry: Geometry, count: int) -> tuple[int, ...]:
     return tuple(np.diff([*ends, geometry.layers]).tolist())
 
 
-NANOTRON = Runtime(splits_norms=True, overlapped_stages=(0,), scatters_gradients=True, stages=_nanotron_stages)
 FSDP = Runtime(scatters_gradients=True, rounds_gradients=True)
-MEGATRON_CORE = Runtime(splits_norms=True, overlaps_exchange=True, overlapped_stages=(0, 1), scatters_gradients=True)
+MEGATRON = Runtime(autocasts=False)
+_SPLITTING = MEGATRON._replace(splits_norms=True, scatters_gradients=True)
+NANOTRON = _SPLITTING._replace(overlapped_stages=(0,), stages=_nanotron_stages)
+MEGATRON_CORE = _SPLITTING._replace(overlaps_exchange=True, overlapped_stages=(0, 1))
 
 
 @dataclass(frozen=True)
@@ -145,18 +147,33 @@ def megatron(folder: Path) -> Iterator[Row]:
         options = [
             _workload(geometry, row, micro_batch=size, grad_accum=rows // size, **fields) for size in divisors(rows)
         ]
-        runtime, room = OURS if older else MEGATRON_CORE, _card(row).memory_bytes
+        runtime, room = MEGATRON if older else MEGATRON_CORE, _card(row).memory_bytes
         fitting = [each for each in options if peak_memory(each, runtime).total < room] or options[:1]
         flops = 1e12 * float(row["tflops_per_gpu"]) * int(row["gpus"])
         speed = flops * options[0].batch_tokens / options[0].step_flops
         yield Row(f"{row['params_b']}B", _card(row), tuple(fitting), speed, runtime=runtime)
 
 
-def korthikanti(folder: Path) -> Iterator[Row]:
-    """The step times with full recomputation. The others use a kind of sequence parallelism that is not modelled."""
+def _korthikanti(folder: Path, metric: str, recompute: str) -> Iterator[tuple[dict[str, str], Workload]]:
+    """Its other runs use a kind of sequence parallelism that is not modelled."""
     for row in _rows(folder / "korthikanti.csv"):
-        if row["metric"] == "step_time_s" and row["recompute"] == "full":
+        if (row["metric"], row["recompute"]) == (metric, recompute):
             counts = {name: int(row[name]) for name in ("dp", "tp", "pp", "micro_batch")}
             counts["grad_accum"] = int(row["global_batch_seqs"]) // counts["micro_batch"]
-            workload = _workload(_geometry(row, tied=True, fused_attention=False), row, recompute="full", **counts)
-            yield Row(row["model"], _card(row), (workload,), workload.batch_tokens / float(row["value"]))
+            yield row, _workload(_geometry(row, tied=True, fused_attention=False), row, recompute=recompute, **counts)
+
+
+def korthikanti(folder: Path) -> Iterator[Row]:
+    """The step times with full recomputation."""
+    for row, workload in _korthikanti(folder, "step_time_s", "full"):
+        yield Row(row["model"], _card(row), (workload,), workload.batch_tokens / float(row["value"]), runtime=MEGATRON)
+
+
+def korthikanti_activations(folder: Path) -> dict[str, float]:
+    """Predicted over published, with no recomputation. What interleaving adds is taken out."""
+    ratios = {}
+    for row, workload in _korthikanti(folder, "activation_gib", "none"):
+        stages, chunks = int(row["pp"]), int(row["interleaving"])
+        published = float(row["value"]) / (1 + (chunks > 1) * (stages - 1) / (stages * chunks))
+        ratios[row["model"]] = peak_memory(workload, MEGATRON).activations / GIB / published
+    return ratios

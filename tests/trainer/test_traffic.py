@@ -1,13 +1,9 @@
 """What the real engine sends in a step, as one of eight ranks whose collectives are recorded and not made."""
 
-from contextlib import contextmanager
 from typing import NamedTuple
 
-import deepspeed
 import pytest
 import torch
-from torch import distributed
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -15,9 +11,9 @@ from autotune.core.cards import read_hardware
 from autotune.cost.flops import Workload
 from autotune.cost.step import predict_step
 from autotune.tasks.shapes import Shape
-from autotune.trainer import deepspeed_private
 from autotune.trainer.engine import open_engine
 from autotune.trainer.stint import device_batches
+from tests.pretend import pretend_group
 from tests.support import as_subject, make_recipe
 
 RANKS, PASSES, CPU = 8, 2, torch.device("cpu")
@@ -49,20 +45,6 @@ class Recorder(TorchDispatchMode):
         return operation(*given, **options or {})
 
 
-@contextmanager
-def pretend_group(monkeypatch):
-    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": RANKS}.items():
-        monkeypatch.setenv(name, str(value))
-    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
-    try:
-        deepspeed_private.avoid_compiler()
-        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-        yield
-    finally:
-        deepspeed_private.forget_process_group()
-        distributed.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     ("optimizer", "zero", "halved", "offload"),
     [
@@ -81,7 +63,7 @@ def test_the_cost_model_prices_the_bytes_that_are_sent(store, monkeypatch, optim
         f"stage3_{limit}": 0 for limit in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
     }
     monkeypatch.setattr(type(recipe), "deepspeed_config", lambda _: config)
-    with pretend_group(monkeypatch), open_engine(recipe, subject, CPU) as engine:
+    with pretend_group(RANKS), open_engine(recipe, subject, CPU) as engine:
         batches = device_batches(recipe, subject, CPU, 0)
         engine.step(batches)
         with Recorder() as recorder:
