@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from autotune.core.errors import InputError
 from autotune.core.layout import Layout
 from autotune.nn.footprint import Footprint
+from autotune.nn.geometry import fuses_masks
 from autotune.recipe.job import Job, final_job
 from autotune.recipe.model import Recipe
 from autotune.tasks.base import Outline, Scoring
@@ -38,6 +39,15 @@ class Workload(NamedTuple):
     @property
     def batch_tokens(self) -> int:
         return self.layout.sequences * self.footprint.seq_len
+
+    @property
+    def has_dense_mask(self) -> bool:
+        """Fused attention then computes the scores that are hidden too, and keeps the mask."""
+        footprint, stack, layout = self
+        if not (geometry := footprint.geometry) or not (geometry.mask_numbers or geometry.shared_mask_numbers):
+            return False
+        run = layout.device, "compile" in stack, stack.precision.item_bytes
+        return not fuses_masks(*run, geometry.head_size, footprint.seq_len)
 
     @property
     def optimizer_flops(self) -> float:

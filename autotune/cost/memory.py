@@ -108,6 +108,9 @@ def _memory(workload: Workload, holding: Holding, runtime: Runtime = OURS) -> Me
         logits = min(logits, _LOGITS_AT_ONCE[layout.device])
     activations = _SLACK * rows * _kept_bytes(workload, holding, runtime)
     buffers = buckets + _RUNTIME_BYTES[layout.device]
+    if footprint.geometry and workload.has_dense_mask:
+        masks = holding.blocks * footprint.layers * holding.in_flight if layout.recompute == "none" else 1
+        buffers += masks * stack.precision.item_bytes * footprint.geometry.shared_mask_numbers
     return Memory(weights, gradients, state, activations, _LOGIT_BYTES * logits, buffers, host)
 
 
@@ -133,7 +136,7 @@ def _kept_bytes(workload: Workload, holding: Holding, runtime: Runtime) -> float
         # The softmax keeps its result in fp32, and the product after it a copy if that is in another type.
         inner = item * (attention + routed) + in_mlp + (4 + item % 4) * scores
         inner += geometry.qk_norm * normed * attention // 2
-        whole = norms + tokens * inner / layout.tp
+        whole = norms + tokens * (inner / layout.tp + item * geometry.mask_numbers * workload.has_dense_mask)
         outputs = (attention + (1 + geometry.gated) * geometry.active_hidden) / layout.tp + 2 * width
         products = entry + tokens * item * outputs
     blocks = holding.blocks * layers * holding.in_flight

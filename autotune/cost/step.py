@@ -157,7 +157,7 @@ class _StepModel:
             between = 4 * geometry.width / (layout.tp if self.runtime.splits_norms else 1)
             numbers = tokens * layers * (between + inner / layout.tp)
             if geometry.fused_attention:
-                attention = self._fused(attention / (1 + geometry.causal))
+                attention = self._fused(attention / (1 + (geometry.causal and not self.workload.has_dense_mask)))
             else:
                 numbers += _SCORE_PASSES * tokens * layers * geometry.heads * footprint.seq_len / layout.tp
                 attention = self._products(attention, self.rate, footprint.seq_len, geometry.head_size)

@@ -159,6 +159,21 @@ class Architecture:
         return math.ceil(4 * self.layers * self.width * pairs / length)
 
     @property
+    def is_masked(self) -> bool:
+        """Whether attention hides or lowers more than the future."""
+        return bool(self.window) or self.document_masks or self.positions == "alibi"
+
+    @property
+    def _dense_masks(self) -> tuple[int, int]:
+        """The numbers in a block's mask: for each token, and shared by all rows."""
+        length, window, planes = self.seq_len, self.window, self.heads if self.positions == "alibi" else 1
+        if not (self.is_masked and self.fused_attention):
+            return 0, 0
+        if window and length > 2 * window:
+            return planes * 2 * window, 0
+        return (planes * length, 0) if self.document_masks else (0, planes * length**2)
+
+    @property
     def geometry(self) -> Geometry:
         return Geometry(
             width=self.width,
@@ -173,6 +188,8 @@ class Architecture:
             experts=self.experts,
             chosen_experts=self.chosen_experts,
             fused_attention=self.fused_attention or self.linear_attention,
+            mask_numbers=self._dense_masks[0],
+            shared_mask_numbers=self._dense_masks[1],
             qk_norm=self.qk_norm,
             byte_activations=self.byte_activations,
             splits=frozenset(self._splits),

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from autotune.nn.architecture import NORM_EPS, TAPS, Architecture
+from autotune.nn.block_masks import attend_in_blocks
 from autotune.nn.cpu_kernels import RmsNorm, rms_norm
+from autotune.nn.geometry import fuses_masks
 from autotune.nn.head import for_matmul
 from autotune.nn.linear_attention import attend_linearly
 from autotune.nn.narrowing import Channels, from_channels, to_channels
@@ -33,11 +35,11 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return torch.stack([first * cosine - second * sine, first * sine + second * cosine], -1).flatten(-2)
 
 
-def alibi_slopes(heads: int) -> list[float]:
+def _with_alibi(heads: int, score: Tensor, head: Tensor, distance: Tensor) -> Tensor:
     """Past a power of two, the further heads take every other slope of the next power."""
     power = 1 << (heads.bit_length() - 1)
-    steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
-    return [2 ** (-4 * step / power) for step in steps]
+    step = torch.where(head < power, 2 * head + 2, 2 * (head - power) + 1)
+    return score - torch.exp2(step * (-4 / power)) * distance
 
 
 class _HeadNorm(RmsNorm):
@@ -112,12 +114,15 @@ def _mix(architecture: Architecture, *parts: Tensor, documents: Tensor | None = 
         return attend_linearly(query, key, value).transpose(1, 2)
     kernel: Callable[..., Tensor] = _fused if architecture.fused_attention else _plain
     length, window = query.size(2), architecture.window
+    if architecture.fused_attention and not architecture.is_masked:
+        return _fused(query, key, value, None).transpose(1, 2)
+    run = query.device.type, torch.compiler.is_compiling(), value.element_size()
+    if architecture.fused_attention and fuses_masks(*run, query.size(3), length):
+        lower = partial(_with_alibi, architecture.heads) if architecture.positions == "alibi" else None
+        return attend_in_blocks(query, key, value, window, documents, lower).transpose(1, 2)
     if window and length > 2 * window:
         return _in_windows(kernel, architecture, query, key, value).transpose(1, 2)
     places = torch.arange(length, device=query.device)
-    is_plainly_causal = architecture.fused_attention and not window and architecture.positions != "alibi"
-    if is_plainly_causal and documents is None:
-        return kernel(query, key, value, None).transpose(1, 2)
     bias = _bias(architecture, places[:, None] - places)
     if documents is not None:
         bias = bias.where(documents[:, None, :, None] == documents[:, None, None, :], -math.inf)
@@ -128,7 +133,8 @@ def _bias(architecture: Architecture, distances: Tensor) -> Tensor:
     """What is added to the scores: (1, heads or 1, queries, keys)."""
     bias = torch.zeros(1, 1, *distances.shape, device=distances.device)
     if architecture.positions == "alibi":
-        bias = bias - bias.new_tensor(alibi_slopes(architecture.heads))[:, None, None] * distances
+        heads = torch.arange(architecture.heads, device=distances.device)
+        bias = _with_alibi(architecture.heads, bias, heads[:, None, None], distances)
     hidden = (distances < 0) | (distances >= (architecture.window or math.inf))
     return bias.masked_fill(hidden, -math.inf)
 

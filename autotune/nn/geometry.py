@@ -5,6 +5,17 @@ from functools import cached_property, lru_cache
 
 from autotune.core.layout import Split
 
+MASK_BLOCK = 128
+"""The side of the blocks of scores that flex attention computes or skips."""
+
+
+def fuses_masks(device: str, is_compiled: bool, item_bytes: int, head_size: int, length: int) -> bool:
+    """Whether flex attention takes the place of a dense mask.
+
+    It has no backward pass on a CPU, no tensor cores in fp32, and nothing to skip in a single block.
+    """
+    return device == "cuda" and is_compiled and item_bytes == 2 and 16 <= head_size <= 256 and length > MASK_BLOCK
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -24,6 +35,10 @@ class Geometry:
     """The width of an MLP that every token goes through, beside its experts."""
     causal: bool = True
     fused_attention: bool = True
+    mask_numbers: int = 0
+    """For each token, the size of the dense mask that a block's attention keeps, if each row has its own."""
+    shared_mask_numbers: int = 0
+    """The whole size of one that all rows share."""
     qk_norm: bool = False
     byte_activations: bool = False
     """Whether the MLP keeps its activations in 8 bits."""
