@@ -44,17 +44,18 @@ def test_a_tasks_ready_space_loses_nothing_on_that_task(name, task):
 
 
 @pytest.mark.slow
-def test_the_gpu_check_runs_to_its_end_without_ray(tmp_path):
-    code = "import sys; sys.modules['ray'] = None; from reports.gpu.check import main; main()"
-    done = subprocess.run(
-        [sys.executable, "-c", code, "--rehearse", "--out", tmp_path / "out.md"],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
+def test_the_gpu_checks_of_the_trainer_run_to_their_end_without_ray(tmp_path):
+    code = (
+        "import sys; sys.modules['ray'] = None; from reports.gpu import check;"
+        "bench = check.Bench(check.find_devices(0, 1));"
+        "[print(*finding) for each in check.CHECKS.values() for finding in each(bench)]; check.main()"
     )
+    options = ["--rehearse", "--only", "parity", "--out", tmp_path / "out.md"]
+    done = subprocess.run([sys.executable, "-c", code, *options], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert [each for each in ("8B", "plain compiled loop", "Each technique") if each not in done.stdout] == []
     report = (tmp_path / "out.md").read_text()
-    assert "rehearsal" in report and "8B" in report and "crashed" not in report, done.stderr
+    assert "rehearsal" in report and "Losses in fp32, ZeRO-3" in report and "crashed" not in report, done.stderr
 
 
 def options_of(words):

@@ -32,6 +32,7 @@ class Custody:
         self._whole: list[Path] = []
         self._last_checked: tuple[object, Manifest | None] = None, None
         self.collected = self._kept_steps = 0
+        self._is_closed = False
 
     def add_point(self, point: Event) -> None:
         self._curve.add(to_json({name: value for name, value in point.items() if name != "event"}))
@@ -50,7 +51,10 @@ class Custody:
                 folder.mkdir(parents=True, exist_ok=True)  # several nodes have files for it
                 self._site.bring(folder, run.seconds_left)
         self._site.discard([folder, *self._whole], unless=run.folder / JOURNAL)
-        if written["error"] or not self._checked(folder):
+        is_whole = not (self._is_closed or written["error"]) and self._checked(folder)
+        if self._is_closed:
+            return
+        if not is_whole:
             self._shelf.remove(folder)
             self._keep(self._whole[-1:])  # which may make room for the next
             cause = " ".join(str(written["error"] or "a file of it did not arrive").split())[:200]
@@ -97,6 +101,11 @@ class Custody:
     def settle(self) -> None:
         """Waits for those that are on their way."""
         self._collector.submit(self._curve.flush).result()
+
+    def close(self) -> None:
+        """For a run that has its model. A checkpoint that is on its way is of no more use, and is not waited for."""
+        self._is_closed = True
+        self._curve.flush()
 
     def newest(self) -> tuple[Path | None, Position]:
         """The last that is whole. Any after it are removed."""

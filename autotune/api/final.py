@@ -67,8 +67,10 @@ class FinalRun:
             while not self._attempt():
                 if self._is_interrupted:
                     raise KeyboardInterrupt
-        finally:
+        except BaseException:
             self._custody.settle()
+            raise
+        self._custody.close()
 
     def _attempt(self) -> bool:
         """Whether the run has ended."""

@@ -135,6 +135,8 @@ class Mirror:
         if self._name(folder / last) not in there and not self._records.catch_up(_LONGEST_ROUND):
             raise ConnectionError("The journal is not there yet.")
         for file in [*(each for each in files_in(folder) if each != folder / last), folder / last]:
+            if last == checkpoint.MANIFEST and (self._folder / _MODEL).is_dir():
+                raise InterruptedError("The model has been saved, and must not wait for a checkpoint.")
             self._send(file, self._name(file), there)
 
     def _remove(self, prefixes: Sequence[str], there: dict[str, int]) -> None:

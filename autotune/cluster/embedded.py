@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,7 @@ _OBJECT_STORE_BYTES = 100 * 2**20  # only jobs and outcomes pass through it
 # Ray puts sockets under its temporary folder, and a socket's path may have 107 bytes.
 _LONGEST_TEMP_PATH = 24
 _KEPT_LOG_BYTES = 1 << 20
+_LONGEST_SHUTDOWN_SECONDS = 3.0
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -130,13 +132,19 @@ def _shut_down(temp: Path) -> None:
     import ray
 
     ours = _processes_of(temp)
-    try:
-        ray.shutdown()
-    finally:
-        # Ray returns while its workers and agents are still on their way out.
+
+    def kill() -> None:
         for process in ours:
             with suppress(psutil.Error):
                 process.kill()
+
+    # Ray waits for its processes, and one that is stuck would hold up the exit.
+    (timer := threading.Timer(_LONGEST_SHUTDOWN_SECONDS, kill)).start()
+    try:
+        ray.shutdown()
+    finally:
+        timer.cancel()
+        kill()  # Ray returns while its workers and agents are still on their way out
         give_up = time.monotonic() + 3
         while any(map(_is_alive, ours)) and time.monotonic() < give_up:
             time.sleep(0.01)

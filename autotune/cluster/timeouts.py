@@ -11,6 +11,7 @@ _LEAST_SECONDS = 20.0
 # As shares of the run, and at most.
 _HEARTBEAT, _PHASE = (0.02, 120.0), (0.1, 600.0)
 _SHORT_PHASES = (Phase.CHECKPOINT, Phase.SAVING, Phase.SCORING, Phase.TEARDOWN)
+_LONGEST_SHARE = 1 / 3
 _MOST_DOUBLINGS = 4
 
 
@@ -19,6 +20,8 @@ class Timeouts:
     heartbeat: float = math.inf
     """Also the limit of the phases that load no library, compile nothing and wait for no data."""
     phase: float = math.inf
+    longest: float = math.inf
+    """No phase gets more, whatever the size of its work, or a hang would leave too little of the run."""
     expired: tuple[str, ...] = ()
     """The phases that have passed their limit. Each time doubles it, so that work which is only slow gets done."""
 
@@ -26,9 +29,9 @@ class Timeouts:
     def for_run(cls, seconds: float) -> "Timeouts":
         if not (given := os.environ.get("AUTOTUNE_HUNG_SECONDS")):
             heartbeat, phase = (min(max(_LEAST_SECONDS, share * seconds), most) for share, most in (_HEARTBEAT, _PHASE))
-            return cls(heartbeat, phase)
+            return cls(heartbeat, phase, _LONGEST_SHARE * seconds)
         try:
-            return cls(float(given), float(given) * _PHASE[0] / _HEARTBEAT[0])
+            return cls(float(given), float(given) * _PHASE[0] / _HEARTBEAT[0], _LONGEST_SHARE * seconds)
         except ValueError:
             raise InputError(f"AUTOTUNE_HUNG_SECONDS is {given!r}. Give a number of seconds.") from None
 
@@ -38,7 +41,7 @@ class Timeouts:
 
     def limit(self, phase: str, allowance: float) -> float:
         base = self.heartbeat if phase in _SHORT_PHASES else self.phase
-        return (base + allowance) * 2.0 ** min(_MOST_DOUBLINGS, self.expired.count(phase))
+        return max(base, min(base + allowance, self.longest)) * 2.0 ** min(_MOST_DOUBLINGS, self.expired.count(phase))
 
     def after_hang(self, phase: str | None) -> "Timeouts":
         return replace(self, expired=(*self.expired, phase)) if phase else self

@@ -1,0 +1,20 @@
+"""The autotune command, on workers of which one hangs.
+
+printf scoring > FILE; HANG_ORDER=FILE python -m reports.hangs.command OPTIONS...
+"""
+
+from unittest import mock
+
+from autotune.cli.main import main
+
+
+def with_hanging_worker() -> None:
+    from autotune.cluster import pool
+    from reports.hangs.worker import HangingWorker
+
+    with mock.patch.object(pool, "Worker", HangingWorker):
+        main()
+
+
+if __name__ == "__main__":
+    with_hanging_worker()

@@ -1,0 +1,77 @@
+"""A worker that hangs once, inside a real call of one phase. Its heartbeat goes on, as that of a stuck GPU's would."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from autotune.cluster.worker import Worker
+from autotune.recipe.job import Job
+
+ORDER = "HANG_ORDER"
+"""An environment variable that names a file. It holds a key of `HANGS`, until the one worker that hangs removes it."""
+
+
+class Hang(NamedTuple):
+    job: str
+    call: str
+    earlier_calls: int = 0
+
+
+_BACKWARD = "deepspeed:DeepSpeedEngine.backward"
+HANGS = {
+    "start-up": Hang("none", "autotune.cluster.worker:unpack"),
+    "probe": Hang("probe", _BACKWARD),
+    "trial": Hang("trial", _BACKWARD, earlier_calls=5),
+    "communicator": Hang("final", "torch.distributed:init_process_group"),
+    "set-up": Hang("final", "deepspeed:initialize"),
+    "compiling": Hang("probe", "torch._inductor.compile_fx:compile_fx"),
+    "first step": Hang("final", _BACKWARD),
+    "later step": Hang("final", _BACKWARD, earlier_calls=300),
+    "checkpoint copy": Hang("final", "autotune.trainer.checkpoints:whole_weights"),
+    "checkpoint write": Hang("final", "autotune.trainer.checkpoints:save_file"),
+    "saving": Hang("final", "autotune.trainer.run:save_model"),
+    "scoring": Hang("final", "autotune.trainer.run:score"),
+    "teardown": Hang("final", "deepspeed:DeepSpeedEngine.destroy"),
+}
+
+
+def _kind(job: Job) -> str:
+    return "final" if job.save_to else "trial" if job.scorings else "probe"
+
+
+class HangingWorker(Worker):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._order, self._job, self._hang = Path(os.environ[ORDER]), "none", None
+        self._obey()
+
+    def run(self, job: Job, *arguments: Any) -> Any:
+        self._job = _kind(job)
+        self._obey()
+        return super().run(job, *arguments)
+
+    def _obey(self) -> None:
+        with suppress(FileNotFoundError):
+            if (hang := HANGS[self._order.read_text()]) != self._hang and hang.job == self._job:
+                self._hang = hang
+                self._wrap(hang)
+
+    def _wrap(self, hang: Hang) -> None:
+        module, _, path = hang.call.partition(":")
+        owner, _, name = path.rpartition(".")
+        holder, calls = resolve_name(f"{module}:{owner}"), itertools.count()
+        real: Callable[..., Any] = getattr(holder, name)
+
+        def hanging(*arguments: Any, **options: Any) -> Any:
+            if hang is self._hang and hang.job == self._job and next(calls) >= hang.earlier_calls:
+                with suppress(FileNotFoundError):
+                    self._order.unlink()
+                    threading.Event().wait()
+            return real(*arguments, **options)
+
+        setattr(holder, name, hanging)
