@@ -19,6 +19,7 @@ from autotune.cost.memory import checkpoint_bytes, model_bytes
 from autotune.recipe.checkpoint import Position
 from autotune.recipe.job import Job, Keeping, Outcome, Start, final_job
 from autotune.recipe.model import Recipe
+from autotune.search.compiling import blames_compiler, failure_note, laid_out, uncompiled, why_uncompiled
 from autotune.search.relayout import can_seat, in_less_memory, layout_on
 from autotune.tasks.base import Subject
 from autotune.tasks.samples import WRITING_TASKS
@@ -138,6 +139,9 @@ class FinalRun:
         if not devices:
             return None
         run.devices = devices = replace(devices, profile=run.devices.profile)
+        if devices.kind == recipe.layout.device and (note := why_uncompiled(recipe, devices)):
+            run.note(note)
+            self._change(recipe := uncompiled(recipe))
         if devices.kind != recipe.layout.device or (reason := recipe.stack.unavailable(devices)):
             reason = f"This run began on {recipe.layout.describe()}" if devices.kind != recipe.layout.device else reason
             raise InputError(f"{reason}. Resume it on devices like those that it began on.")
@@ -148,7 +152,7 @@ class FinalRun:
 
     def _job(self, layout: Layout) -> Job:
         run, subject, past = self._run, self._subject, self._run.past
-        recipe = self._recipe.replace(layout=layout)
+        recipe = laid_out(self._recipe, layout)
         resume_from, self._origin = self._custody.newest()
         if redone := self._custody.cut_curve(self._origin.steps):
             self._ledger.journal.append("redone", steps=redone, flops=redone * Workload.of(recipe, subject).step_flops)
@@ -269,10 +273,17 @@ class FinalRun:
         if is_cramped and (layout := in_less_memory(Workload.of(recipe, self._subject), run.devices)):
             run.note(f"The final run ran out of memory with {recipe.layout.describe()}, and goes on in less.")
             self._layout = layout
-            return self._change(self._recipe.replace(layout=layout))
+            return self._change(laid_out(self._recipe, layout))
         # A job that fails before its first step would fail again.
         has_begun = status == "lost" or self._point or job.resume_from or len(set(outcome.nodes)) > 1
-        if not has_begun or self._in_a_row[status] > _MOST_IN_A_ROW.get(status, 0):
+        is_stuck = not has_begun or self._in_a_row[status] > _MOST_IN_A_ROW.get(status, 0)
+        # One hang may be a passing fault, which a long run should not pay for with its speed.
+        can_wait = run.seconds_left > _RESTARTS_REPAID * (time.monotonic() - self._began)
+        is_passing = status == "lost" and self._in_a_row[status] == 1 and can_wait
+        if "compile" in recipe.stack and (is_stuck or (blames_compiler(outcome) and not is_passing)):
+            run.note(failure_note(outcome.error))
+            return self._change(uncompiled(self._recipe))
+        if is_stuck:
             raise RunError(f"The final run failed ({status.replace('_', ' ')}): {outcome.error}")
         cause = str(outcome.error).strip().splitlines()[-1].rstrip(".")
         return run.display.say(f"The final run was broken off: {cause}. Its workers are replaced.")

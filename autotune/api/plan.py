@@ -18,12 +18,14 @@ from autotune.api.request import (
 from autotune.core.cards import HardwareLike, read_hardware
 from autotune.core.devices import Devices, find_devices
 from autotune.core.errors import InputError
+from autotune.core.layout import Layout
 from autotune.cost.flops import Workload
 from autotune.cost.layouts import Menu, Priced
 from autotune.data.locate import locate
 from autotune.data.vocabulary import check_tokenizer
 from autotune.recipe.model import Data, Recipe
 from autotune.recipe.origin import Origin
+from autotune.search.compiling import failure_note, laid_out, stacks_for
 from autotune.search.final import as_final, recipe_within
 from autotune.search.planner import Planner
 from autotune.space.dimensions import Dimensions
@@ -79,7 +81,7 @@ def plan(
     best = min((each for each in layouts if each.fits), key=lambda each: not timed and each.workload.recomputed_flops)
     tokens = (first.tokens or 1) * planner.step_cost(Workload.of(first, outline)) / planner.step_cost(best.workload)
     steps = max(1, int(min(tokens, planner.most_tokens) / first.batch_tokens))
-    recipe = first.replace(layout=best.layout, tokens=steps * first.batch_tokens)
+    recipe = laid_out(first, best.layout).replace(tokens=steps * first.batch_tokens)
     recipe = as_final(planner, recipe, allowance, allowances.given)
     recipe = recipe.replace(origin=Origin(basis="planned", devices=devices.describe()))
     if target:
@@ -88,6 +90,8 @@ def plan(
         *outline.notes,
         *(f"Left out of the space, as {why}: {', '.join(names)}." for why, names in dimensions.dropped.items()),
     ]
+    if (hindrance := planner.compiler.hindrance) and planner.compiler.repays(steps * best.seconds):
+        notes.append(failure_note(hindrance))
     if not sources:
         notes.append("With no --data, the data is taken to be enough. Give it to `autotune train`.")
     elif tokens > 0.99 * planner.most_tokens:
@@ -129,9 +133,12 @@ def _bytes_in(sources: tuple[str, ...]) -> int:
 def _priced(planner: Planner, recipe: Recipe) -> list[Priced]:
     """Every valid layout of the recipe's batch, the fastest first."""
     (footprint, stack, layout), fitter = Workload.of(recipe, planner.subject), planner.fitter
-    menu = Menu(footprint, stack, fitter.hardware, layout.ranks, layout.threads, fitter.pins)
-    layouts = (menu.priced(each, planner.speed.step_seconds) for each in menu.for_batch(layout.sequences))
-    return sorted(layouts, key=lambda each: each.seconds)
+    layouts: dict[Layout, Priced] = {}
+    for each in [stack] if planner.compiler.is_pinned else stacks_for(stack):
+        menu = Menu(footprint, each, fitter.hardware, layout.ranks, layout.threads, fitter.pins)
+        unlisted = (workload for workload in menu.for_batch(layout.sequences) if workload.layout not in layouts)
+        layouts |= {workload.layout: menu.priced(workload, planner.speed.step_seconds) for workload in unlisted}
+    return sorted(layouts.values(), key=lambda each: each.seconds)
 
 
 def _few(layouts: list[Priced]) -> list[Priced]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.core.hardware import GIB, Hardware
 from autotune.cost.layouts import Priced
-from autotune.cost.step import predict_step
+from autotune.cost.speed import modelled_step
 from autotune.recipe.model import Recipe
 
 LIMITS = {
@@ -37,7 +37,7 @@ class Plan:
     @property
     def step_parts(self) -> dict[str, float]:
         """Seconds that add up to one step of the recipe."""
-        return predict_step(self.chosen.workload, self.hardware).parts
+        return modelled_step(self.chosen.workload, self.hardware).parts
 
     @property
     def bottleneck(self) -> str:

@@ -16,7 +16,7 @@ from autotune.search.findings import Findings
 from autotune.search.inheritance import Legacy
 from autotune.search.ladder import Ladder
 from autotune.search.planner import Planner
-from autotune.search.problem import Observation, Policy, Settings
+from autotune.search.problem import Observation, Policy, Recommendation, Settings
 from autotune.search.study import open_study
 from autotune.tasks.base import Outline, Scoring
 from autotune.tasks.sizes import AnySize
@@ -34,6 +34,7 @@ class Chosen:
     forecast_for: Callable[[Recipe], Forecast | None]
     start_for: Callable[[Recipe], Start | None]
     findings_for: Callable[[Recipe, float], Findings]
+    runners_up: Callable[[], list["Chosen"]]
 
 
 def search(
@@ -89,7 +90,9 @@ def search(
                 run.display.forecast = controller.forecast(leader.scale, leader.settings)
 
     policy = open_study(ladder, run.folder / "study.log", planner.seed)
-    controller = Controller(policy, ladder, planner, run.ledger, searched + allowance, show, pool.scratch, searched)
+    controller = Controller(
+        policy, ladder, planner, run.ledger, searched + allowance, show, pool.scratch, searched, run.note
+    )
     inherited = _inherit(run, legacy, planner, ladder, policy) if legacy else 0
     for number in range(1 + max((int(name.removeprefix("trial-")) for name in past.trials), default=-1)):
         controller.recall(past.trials.get(f"trial-{number}", (None, None))[1])
@@ -117,11 +120,17 @@ def search(
         start = controller.start_for(recipe)
         return start if start and start.tokens + (recipe.tokens or 0) <= planner.most_tokens else None
 
-    def findings_for(recipe: Recipe, stretch: float) -> Findings:
-        return controller.findings_for(recipe, best.settings, stretch)
+    def chosen(found: Observation | Recommendation) -> Chosen:
+        def findings_for(recipe: Recipe, stretch: float) -> Findings:
+            return controller.findings_for(recipe, found.settings, stretch)
 
-    forecast_for = partial(controller.forecast_for, chosen=best.settings)
-    return Chosen(ladder.size(best.scale), best.settings, forecast_for, start_for, findings_for)
+        forecast_for = partial(controller.forecast_for, chosen=found.settings)
+        return Chosen(ladder.size(found.scale), found.settings, forecast_for, start_for, findings_for, runners_up)
+
+    def runners_up() -> list[Chosen]:
+        return [*map(chosen, policy.runners_up(controller.spent))]
+
+    return chosen(best)
 
 
 def _inherit(run: Run, legacy: Legacy, planner: Planner, ladder: Ladder, policy: Policy) -> int:
@@ -144,7 +153,7 @@ def _added_techniques(ladder: Ladder, planner: Planner) -> list[str]:
         choice.name if option.value is True else str(option.value)
         for choice in ladder.choices
         for option in choice.options
-        if option.value not in asked[choice.name]
+        if option.value not in asked.get(choice.name, (choice.options[0].value,))
     ]
 
 

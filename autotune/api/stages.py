@@ -11,8 +11,9 @@ from autotune.core.errors import RunError
 from autotune.core.units import format_count
 from autotune.recipe.model import Recipe
 from autotune.recipe.origin import Origin
+from autotune.search.compiling import failure_note
 from autotune.search.final import as_final, recipe_within
-from autotune.search.measure import Gauge
+from autotune.search.measure import Gauge, ProbeFailed, time_limit
 from autotune.search.planner import Planner
 from autotune.search.problem import Settings
 from autotune.tasks.sizes import AnySize
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 
 _MEASURING_SHARE = 0.02
 _SHARE_OF_SEARCH_BUDGET = 0.08
-_LONGEST_PROBE_SHARE = 0.1
-_LONGEST_START_SHARE = 0.25
 _LONGEST_MEASURING = 600.0
 _SHORT_RUN_SECONDS = 600.0
 
@@ -32,10 +31,10 @@ class Sizer:
     """Fits the final run to its allowance by timing real steps of it."""
 
     def __init__(self, run: Run, pool: "Pool", planner: Planner) -> None:
-        self._run, self._pool, self._planner = run, pool, planner
-        longest_probe = _LONGEST_PROBE_SHARE * min(run.allowances.main.amount, run.allowances.search or math.inf)
-        self._gauge = Gauge(planner, run.ledger, partial(run.run_job, pool, seconds=longest_probe))
-        self._measured: AnySize | None = None
+        self._run, self._planner = run, planner
+        self._gauge = Gauge(planner, run.ledger, lambda job: run.run_job(pool, job, time_limit(planner, job)), run.note)
+        self.measured: AnySize | None = None
+        """The size at which the formula's recipe has run."""
         self._put_off = 0.0
 
     def measure(self, allowance: float, searches: bool = False) -> None:
@@ -45,7 +44,7 @@ class Sizer:
         """
         run, planner = self._run, self._planner
         run.ledger.enter("measuring")
-        size = self._measured = planner.final_size(allowance)
+        size = self.measured = planner.final_size(allowance)
         # One batch for every candidate, whatever their speeds turn out to be.
         tokens = planner.tokens_for(size, {}, planner.system, allowance, planner.held_out_tokens)
         spend = _MEASURING_SHARE * min(allowance, planner.useful_cost())
@@ -53,7 +52,10 @@ class Sizer:
         spend = min(spend, _SHARE_OF_SEARCH_BUDGET * (run.allowances.search or math.inf))
         if searches and run.timed and run.allowances.search is None and allowance < _SHORT_RUN_SECONDS:
             self._put_off, spend = spend, 0.0
-        self._gauge.choose_system(partial(planner.recipe, size, tokens, {}), spend)
+        self._gauge.choose_system(partial(planner.recipe, size, tokens, {}), spend, fp8=searches)
+        compiler = planner.compiler
+        if compiler.hindrance and compiler.repays(planner.seconds_of(size, tokens, planner.system)):
+            run.note(failure_note(compiler.hindrance))
         if (useful := planner.useful_cost()) < MOSTLY_USED * allowance:
             run.ends_early = True
             run.note(
@@ -64,23 +66,34 @@ class Sizer:
             )
 
     def confirm(self, size: AnySize, settings: Settings, allowance: float) -> None:
-        """A few steps of what was chosen: they show that it fits, and how fast it really is."""
-        run, planner = self._run, self._planner
-        run.ledger.enter("measuring")
-        recipe_on = partial(recipe_within, planner, size, settings, allowance)
-        if size != self._measured or settings or self._put_off:
-            planner.use(planner.system_for(size, settings, allowance))
-            if self._put_off:
-                tokens = planner.tokens_for(size, settings, planner.system, allowance, planner.held_out_tokens)
-                self._gauge.choose_system(partial(planner.recipe, size, tokens, settings), self._put_off)
-            spend = _MEASURING_SHARE * min(allowance, run.allowances.search or math.inf)
-            self._gauge.choose_system(recipe_on, spend, explore=False)
-        if run.timed:
-            seconds = min(allowance, planner.useful_cost())
-            longest = min(_LONGEST_MEASURING, _LONGEST_START_SHARE * seconds, run.ledger.left - run.closing)
-            self._gauge.add_slow_starters(
-                recipe_on, seconds, longest, partial(run.run_job, self._pool, seconds=longest)
-            )
+        """A few steps of what was chosen: they show that it fits, and how fast it really is.
+
+        Raises ProbeFailed if it does not run, and leaves the planner as it was for another recipe.
+        """
+        planner = self._planner
+        self._run.ledger.enter("measuring")
+        system, memory = planner.system, planner.fitter.memory
+        try:
+            self._confirm(size, settings, allowance)
+        except ProbeFailed:
+            planner.use(system)
+            planner.fitter.memory = memory
+            raise
+
+    def _confirm(self, size: AnySize, settings: Settings, allowance: float) -> None:
+        planner, system = self._planner, self._planner.system_for(size, settings, allowance)
+        tokens = planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens)
+        system = planner.compiler.applied(system, planner.seconds_of(size, tokens, system), is_final=True)
+        is_untried = system.is_compiled and not planner.compiler.has_worked
+        if size == self.measured and not (settings or self._put_off or is_untried):
+            planner.compile(system.is_compiled)
+            return
+        planner.use(system)
+        if self._put_off:
+            self._gauge.choose_system(partial(planner.recipe, size, tokens, settings), self._put_off, confirm=True)
+        if not self._put_off or planner.system != system:
+            spend = _MEASURING_SHARE * min(allowance, self._run.allowances.search or math.inf)
+            self._gauge.choose_system(partial(recipe_within, planner, size, settings, allowance), spend, explore=False)
 
     def final_recipe(self, size: AnySize, settings: Settings, allowance: float, budget: Budget) -> Recipe:
         planner = self._planner

@@ -29,6 +29,7 @@ from autotune.core.devices import Devices
 from autotune.core.errors import InputError
 from autotune.cost.flops import Workload, affordable_steps
 from autotune.recipe.model import Recipe
+from autotune.search.compiling import uncompiled
 from autotune.search.planner import Planner
 from autotune.search.relayout import can_seat
 from autotune.space.dimensions import selector
@@ -170,7 +171,7 @@ def _devices(recipe: Recipe, sitting: Sitting) -> tuple[Devices, bool]:
         devices.kind != layout.device
         or not enough
         or not can_seat(layout, devices)
-        or recipe.stack.unavailable(devices)
+        or uncompiled(recipe).stack.unavailable(devices)
     ):
         return devices, False
     if sitting.address:

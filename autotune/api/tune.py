@@ -3,7 +3,7 @@
 import importlib
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -40,6 +40,7 @@ from autotune.core.errors import InputError
 from autotune.core.files import replacing
 from autotune.core.loading import collector_paused
 from autotune.recipe.job import Start
+from autotune.search.measure import ProbeFailed
 from autotune.search.planner import Planner
 from autotune.search.problem import Settings
 from autotune.space.formula import Formula
@@ -52,6 +53,7 @@ from autotune.tasks.sizes import AnySize
 from autotune.tasks.user_task import TaskLike
 
 if TYPE_CHECKING:
+    from autotune.api.search import Chosen
     from autotune.cluster.pool import Pool
 
 # The policy stops sooner when more trials are worth less than the training they displace.
@@ -184,9 +186,8 @@ class _Tuning:
 
             allowances = self.search_allowance(), self.final_allowance_after()
             choice = search(run, self.pool, planner, *allowances, self.head_start.legacy, self.callbacks)
-        size, settings = (choice.size, choice.settings) if choice else self.unsearched()
         run.require_same_devices(self.pool)
-        sizer.confirm(size, settings, self.final_allowance())
+        choice, size, settings = self.confirmed(sizer, choice)
         allowance = self.final_allowance()
         watched = outlook.RESERVED_SHARE if choice and not run.timed else 0.0
         recipe = sizer.final_recipe(size, settings, allowance * (1 - watched), self.recipe_budget(allowance))
@@ -197,6 +198,32 @@ class _Tuning:
             run.ledger.journal.append("findings", **choice.findings_for(recipe, 1 + searched / allowance))
         start = choice.start_for(recipe) if choice and self.trains else None
         commit(run, recipe, self.subject, allowance, start and self.kept(start))
+
+    def confirmed(self, sizer: Sizer, best: "Chosen | None") -> tuple["Chosen | None", AnySize, Settings]:
+        """The first recipe that runs at full size."""
+        failures: list[ProbeFailed] = []
+        for title, choice, size, settings in self.candidates(sizer, best):
+            try:
+                sizer.confirm(size, settings, self.final_allowance())
+            except ProbeFailed as error:
+                failures.append(error)
+                continue
+            if failures:
+                cause = str(failures[0]).strip().splitlines()[-1].rstrip(".")
+                self.run.note(f"The chosen recipe failed at full size, so this is {title}. The failure: {cause}.")
+            return choice, size, settings
+        raise failures[-1]
+
+    def candidates(
+        self, sizer: Sizer, best: "Chosen | None"
+    ) -> Iterator[tuple[str, "Chosen | None", AnySize, Settings]]:
+        if best:
+            yield "the search's best", best, best.size, best.settings
+            yield from (("the search's next best", each, each.size, each.settings) for each in best.runners_up())
+        else:
+            yield "the unsearched recipe", None, *self.unsearched()
+        assert sizer.measured
+        yield "the formula's, with no forecast", None, sizer.measured, {}
 
     def unsearched(self) -> tuple[AnySize, Settings]:
         planner, allowance = self.planner, self.final_allowance()

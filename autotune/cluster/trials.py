@@ -16,7 +16,7 @@ from autotune.cluster.gang_trial import GangTrial
 from autotune.cluster.pool import Pool
 from autotune.cluster.ray_private import tune_forgets, tune_keeps_actors
 from autotune.recipe.job import Outcome
-from autotune.search.controller import GRACE_SECONDS, Controller, Trial
+from autotune.search.controller import Controller, Trial
 
 TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would turn Ctrl-C into a quiet early return
@@ -65,7 +65,7 @@ class ControllerSearcher(Searcher):
                 self._controller.report(trial.name, Outcome("out_of_time", "no worker was ready in time", flops=0.0))
             return None
         self._running[trial_id] = trial.name, slots
-        deadline = None if end is None else Deadline(end - GRACE_SECONDS, end)
+        deadline = Deadline(*self._controller.limits(trial))
         scale = {"trial": trial.name, "params": trial.job.recipe.model.params, "tokens": trial.job.recipe.tokens}
         # The workers do not wait for Tune, which takes seconds to start an actor.
         order = GangTrial.Order(gang := pool.gang(slots), trial.job, deadline, gang.begin(trial.job, deadline))

@@ -51,16 +51,18 @@ class Devices:
     """On a cluster, how many workers each node has."""
     host_memory: float | None = None
     """On a cluster, each worker's share of its node's."""
+    described: bool = False
+    """They are only planned for, so what is installed on this machine says nothing of them."""
 
     @classmethod
     def like(cls, hardware: Hardware) -> "Devices":
         """Devices that need not be here."""
         has = hardware.tflops
         if hardware.device == "cpu":
-            return cls(hardware.count, cpu_has_bf16="bf16" in has, profile=hardware)
+            return cls(hardware.count, cpu_has_bf16="bf16" in has, profile=hardware, described=True)
         capability = 9.0 if "fp8" in has else 8.0 if "bf16" in has else 7.0 if "fp16" in has else 6.0
         gpus = tuple(Gpu(str(each), hardware.name, hardware.memory_bytes, capability) for each in range(hardware.count))
-        return cls(hardware.count, gpus, profile=hardware)
+        return cls(hardware.count, gpus, profile=hardware, described=True)
 
     @property
     def card(self) -> Hardware | None:

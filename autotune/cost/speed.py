@@ -6,6 +6,7 @@ import numpy as np
 
 from autotune.core.devices import Devices
 from autotune.core.hardware import Hardware
+from autotune.cost.constants import CONSTANTS
 from autotune.cost.flops import Workload
 from autotune.cost.step import Step, Terms, exposed, predict_step
 
@@ -23,6 +24,15 @@ _FIRST_KEPT, _LAST_KEPT = 30, 100
 """The first timings are of the final run's size. Of the rest, more add time and no knowledge."""
 _TERMS = len(Terms._fields)
 _NUDGE = 0.01
+_COMPILED_PASSES = {"cuda": 0.33, "cpu": 0.85}
+"""What compiling leaves of the passes over activations and logits, by the steps in reports/gpu and compiling."""
+
+
+def modelled_step(workload: Workload, hardware: Hardware) -> Step:
+    """The cost model's, before any timing, with the constants for compiled kernels where they are used."""
+    constants, left = CONSTANTS[workload.layout.device], _COMPILED_PASSES[workload.layout.device]
+    compiled = constants._replace(passes=left * constants.passes)
+    return predict_step(workload, hardware, compiled if "compile" in workload.stack else constants)
 
 
 def nominal_flops_per_second(devices: Devices) -> float:
@@ -37,23 +47,27 @@ class SpeedModel:
         self._seen: list[tuple[Step, float, float, tuple[str, ...]]] = []
         self._surcharges: dict[str, float] = {}
 
+    @property
+    def is_measured(self) -> bool:
+        return bool(self._seen)
+
     def step_seconds(self, workload: Workload) -> float:
         if workload.footprint.seconds is not None:
             return workload.footprint.seconds * workload.batch_tokens
-        return self._seconds(predict_step(workload, self._hardware), workload.stack.further)
+        return self._seconds(modelled_step(workload, self._hardware), workload.stack.uncertain)
 
-    def _seconds(self, step: Step, further: tuple[str, ...]) -> float:
+    def _seconds(self, step: Step, uncertain: tuple[str, ...]) -> float:
         terms, overlaps = step
-        return float(exposed(self._factors * terms, np.array(overlaps)).sum()) * self._surcharge(further)
+        return float(exposed(self._factors * terms, np.array(overlaps)).sum()) * self._surcharge(uncertain)
 
-    def _surcharge(self, further: tuple[str, ...]) -> float:
-        return math.prod(self._surcharges.get(name, 1.0) for name in further)
+    def _surcharge(self, uncertain: tuple[str, ...]) -> float:
+        return math.prod(self._surcharges.get(name, 1.0) for name in uncertain)
 
     def _refit_surcharge(self, name: str) -> None:
         self._surcharges[name], total, trust = 1.0, 0.0, (_TIMING_NOISE / _SURCHARGE_SPREAD) ** 2
-        for step, seconds, weight, further in self._seen:
-            if name in further:
-                total, trust = total + weight * math.log(seconds / self._seconds(step, further)), trust + weight
+        for step, seconds, weight, uncertain in self._seen:
+            if name in uncertain:
+                total, trust = total + weight * math.log(seconds / self._seconds(step, uncertain)), trust + weight
         self._surcharges[name] = math.exp(total / trust)
 
     def observe(self, workload: Workload, step_seconds: float, steps: int = 1, anchor: bool = False) -> None:
@@ -63,10 +77,11 @@ class SpeedModel:
         """
         # A machine's speed wanders, so a longer measurement counts for more, up to a point.
         weight = min(_MOST_WEIGHT, max(0.5, steps * step_seconds))
-        self._seen.append((predict_step(workload, self._hardware), step_seconds, weight, workload.stack.further))
+        self._seen.append((modelled_step(workload, self._hardware), step_seconds, weight, workload.stack.uncertain))
         del self._seen[_FIRST_KEPT:-_LAST_KEPT]
-        if any(not further for *_, further in self._seen):  # or there is nothing to tell its time from the machine's
-            for name in workload.stack.further:
+        for name in workload.stack.uncertain:
+            # With no timing that lacks it, there is nothing to tell its time from the machine's.
+            if any(name not in uncertain for *_, uncertain in self._seen):
                 self._refit_surcharge(name)
         predicted, timings, weights, techniques = zip(*self._seen, strict=True)
         measured = np.array(timings) / [*map(self._surcharge, techniques)]
@@ -89,4 +104,7 @@ class SpeedModel:
         starts = [np.zeros(_TERMS), *[2 * _LINK_SPREAD * _OVER_LINKS] * bool(terms[_OVER_LINKS].any())]
         self._factors = np.exp(min(map(descend, starts), key=lambda fit: fit[0])[1])
         if anchor:
-            self._factors *= step_seconds / self.step_seconds(workload)
+            self.anchor(workload, step_seconds)
+
+    def anchor(self, workload: Workload, step_seconds: float) -> None:
+        self._factors *= step_seconds / self.step_seconds(workload)

@@ -10,9 +10,10 @@ from typing import cast
 from autotune.core.errors import RunError
 from autotune.core.journal import Event
 from autotune.core.ledger import Ledger
-from autotune.cost.flops import Workload, job_flops
+from autotune.cost.flops import Workload, job_flops, scored_tokens
 from autotune.recipe.job import Job, Outcome, Start
 from autotune.recipe.model import Forecast, Recipe
+from autotune.search.compiling import blames_compiler, failure_note, uncompiled
 from autotune.search.findings import Findings, in_scores
 from autotune.search.ladder import Ladder
 from autotune.search.overfitting import overfitting_point
@@ -21,8 +22,12 @@ from autotune.search.problem import Observation, Policy, Proposal, Recommendatio
 from autotune.search.study import observation_record
 from autotune.tasks.rules import DIALS
 
-GRACE_SECONDS = 0.7
-"""Between the moment a trial must wind up and the moment it is killed."""
+_TEARDOWN_SECONDS = {"cpu": 0.7, "cuda": 10.0}
+"""To free the engine and the communicator, and report."""
+_STEPS_TO_STOP = 2
+# A trial winds up at so many times its predicted length, and so many seconds for a machine that is busy for a while.
+_MOST_OVERRUN, _OVERRUN_SECONDS = 3.0, 30.0
+_UNMEASURED_DOUBT = 10.0
 _DEARER_THAN_PREDICTED = 1.1
 _MOST_FAILURES_BEFORE_A_SUCCESS = 6
 _FEWEST_USEFUL_STEPS = 8
@@ -38,8 +43,12 @@ class Trial:
     name: str
     job: Job
     proposal: Proposal
-    due: float = 0.0
-    """Under a time budget, when it is predicted to end, on the ledger's clock."""
+    due: float
+    """When it is predicted to end, on the ledger's clock."""
+    grace: float
+    """The seconds between the moment it must wind up and the moment it is killed."""
+    longest: float
+    """The seconds after which it has overrun."""
 
 
 class Controller:
@@ -53,17 +62,18 @@ class Controller:
         on_result: Callable[[Trial, Outcome], None] = lambda *_: None,
         scratch: Path | None = None,
         earlier: float = 0.0,
+        note: Callable[[str], None] = print,
     ) -> None:
         """With a `scratch` folder, the last trial of a fixed model leaves its weights there.
 
         `earlier` is how much of the allowance was spent before it was made.
         """
         self._policy, self._ladder, self._planner, self._ledger = policy, ladder, planner, ledger
-        self._on_result = on_result
+        self._on_result, self._note = on_result, note
         self._began, self._allowance = ledger.spent - earlier, allowance
         seconds = allowance - earlier if planner.timed else _MOST_OF_A_DEADLINE * (ledger.cutoff - time.monotonic())
         self.deadline = time.monotonic() + seconds if seconds < math.inf else None
-        self._lost_in_a_row = 0
+        self._lost_in_a_row, self._teardown = 0, _TEARDOWN_SECONDS[planner.devices.kind]
         self.stop_reason: str | None = None
         self.finished = 0
         self.failures: list[Outcome] = []
@@ -74,6 +84,9 @@ class Controller:
         self._kept: tuple[Recipe, Start, float] | None = None
         self._seen: list[Observation] = []
         self._running: dict[str, Trial] = {}
+        self._rehearsal: int | None = None
+        self._to_repeat: list[Trial] = []
+        self._compile_errors: dict[str, str | None] = {}
         self._awaiting_result = False
         self._whole_over_subset: tuple[float, float] | None = None
 
@@ -83,10 +96,14 @@ class Controller:
 
     def next_trial(self) -> Trial | None:
         """None means stop if `stop_reason` is set, and otherwise to ask again after a result."""
+        left = self._allowance - self.spent - (self._teardown if self._planner.timed else 0.0)
+        left = 0.0 if self.deadline and time.monotonic() > self.deadline - self._teardown else left
+        while self._to_repeat:
+            failed = self._to_repeat.pop()
+            if trial := self._start(failed.proposal, replace(failed.job, recipe=uncompiled(failed.job.recipe)), left):
+                return trial
         if self.stop_reason or self._awaiting_result:
             return None
-        left = self._allowance - self.spent - (GRACE_SECONDS if self._planner.timed else 0.0)
-        left = 0.0 if self.deadline and time.monotonic() > self.deadline - GRACE_SECONDS else left
         answer = self._policy.ask(self.spent, self._ladder.narrow_to(max(0.0, left - self._ladder.rehearsal_cost)))
         answer = answer or self._for_idle_devices(left)
         if isinstance(answer, Proposal) and (trial := self._launch(answer, left)):
@@ -119,16 +136,42 @@ class Controller:
         if recipe is None:
             raise RunError(f"The search proposed settings that cannot run: {dict(proposal.settings)}")
         job = Job(recipe, scorings=ladder.scorings(scale), keep_at=self._keep_at if is_last else None)
-        flops = job_flops(job, planner.subject)
-        if not planner.timed and flops > left:
+        self._rehearsal = proposal.number if is_last else self._rehearsal
+        return self._start(proposal, job, left)
+
+    def _start(self, proposal: Proposal, job: Job, left: float) -> Trial | None:
+        planner, recipe, name = self._planner, job.recipe, f"trial-{proposal.number}"
+        flops, workload = job_flops(job, planner.subject), Workload.of(recipe, planner.subject)
+        if left <= 0 or (not planner.timed and flops > left):
             self._policy.withdraw(proposal.number)
             return None
-        due = self._ledger.seconds + proposal.cost / ladder.share(scale, recipe.layout)
-        trial = self._running[f"trial-{proposal.number}"] = Trial(f"trial-{proposal.number}", job, proposal, due)
+        step, scored = (
+            planner.speed.step_seconds(workload),
+            scored_tokens(planner.subject, recipe.seq_len, job.scorings),
+        )
+        scoring = step * workload.footprint.scoring_share * scored / recipe.batch_tokens
+        seconds = (
+            self._ladder.setup_seconds(proposal.scale) + planner.wait_for(workload) + recipe.steps * step + scoring
+        )
+        # The trainer keeps time for scoring by itself. This allows for twice that, and for the steps under way.
+        grace = self._teardown + planner.packing * (_STEPS_TO_STOP * step + scoring)
+        longest = _OVERRUN_SECONDS + _MOST_OVERRUN * planner.packing * seconds
+        longest *= 1.0 if planner.speed.is_measured else _UNMEASURED_DOUBT
+        trial = self._running[name] = Trial(name, job, proposal, self._ledger.seconds + seconds, grace, longest)
+        is_last = proposal.number == self._rehearsal
         self._ledger.reserve(
-            trial.name, flops, reason=proposal.reason, rehearsal=is_last, recipe=recipe.model_dump(mode="json")
+            name, flops, reason=proposal.reason, rehearsal=is_last, recipe=recipe.model_dump(mode="json")
         )
         return trial
+
+    def limits(self, trial: Trial) -> tuple[float, float]:
+        """For one that starts now: when it must wind up, and when it is killed. Either may be infinite.
+
+        Under a FLOP budget a slow trial is not hurried, as the clock would then change its result.
+        """
+        end, overrun = self.deadline or math.inf, time.monotonic() + trial.longest
+        killed_at = overrun + (_MOST_OVERRUN * trial.grace + _OVERRUN_SECONDS if self._planner.timed else trial.longest)
+        return min(end - trial.grace, overrun if self._planner.timed else math.inf), min(end, killed_at)
 
     def _stop(self, reason: str) -> None:
         self.stop_reason = reason
@@ -137,7 +180,14 @@ class Controller:
     def report(self, name: str, outcome: Outcome) -> None:
         trial, planner = self._running.pop(name), self._planner
         recipe, self._awaiting_result = trial.job.recipe, False
-        outcome = self._judged(trial, outcome)
+        if "compile" in recipe.stack and (outcome.status == "crashed" or blames_compiler(outcome)):
+            # Only running it uncompiled shows whether its settings are to blame.
+            self._ledger.settle(name, 0.0, **outcome.record())
+            self._compile_errors[name] = outcome.error
+            self._to_repeat.append(trial)
+            return
+        if (outcome := self._judged(trial, outcome)).status == "finished":
+            self._learn_of_compiling(trial)
         # A trial that shares its GPU says little of how fast one would run alone.
         if outcome.step_seconds and planner.packing == 1:
             # The search itself takes turns on the trials' cores, which would pass for a cost of every step.
@@ -158,6 +208,14 @@ class Controller:
             self._stop("No trial has worked.")
         self._on_result(trial, outcome)
 
+    def _learn_of_compiling(self, finished: Trial) -> None:
+        compiler = self._planner.compiler
+        compiler.has_worked |= "compile" in finished.job.recipe.stack
+        if finished.name in self._compile_errors:
+            self._note(failure_note(self._compile_errors.pop(finished.name), "a trial"))
+            if not compiler.has_worked:
+                self._ladder.stop_compiling()
+
     def recall(self, settled: Event | None) -> None:
         """Take in a trial from the journal. It is None if it never ended."""
         if not settled or not (ran := settled.get("observation")):
@@ -172,6 +230,10 @@ class Controller:
     def _judged(self, trial: Trial, outcome: Outcome) -> Outcome:
         if outcome.status == "finished" and outcome.steps < min(trial.job.recipe.steps, _FEWEST_USEFUL_STEPS):
             return Outcome("out_of_time", "the search's time ran out", outcome.steps, outcome.flops)
+        has_time = not self.deadline or time.monotonic() < self.deadline - trial.grace
+        if outcome.status == "out_of_time" and outcome.flops is None and has_time:
+            # Were it only withdrawn, the policy would ask for the like again.
+            return replace(outcome, status="crashed", error=f"it overran, and was stopped: {outcome.error}")
         self._lost_in_a_row = self._lost_in_a_row + 1 if outcome.status == "lost" else 0
         # Settings can kill a worker too, as when the kernel ends one that wants too much memory.
         is_suspect = self._lost_in_a_row > _LOSSES_TO_EXPECT * self._planner.slots

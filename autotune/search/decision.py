@@ -64,6 +64,20 @@ class Planner:
             plan = plan if ours < theirs - _LEAST_GAIN else fallback
         return plan
 
+    def runners_up(self) -> list[Plan]:
+        """For when the best fails at full size. Each gives up more of what sets it apart, as that may be the cause."""
+        best, formula = self.best(), self.formula
+        undone = [(*best.picks[:at], 0, *best.picks[at + 1 :]) for at, pick in enumerate(best.picks) if pick]
+        nearest = list(filter(None, (self._plan(picks, best.offsets, best.scale) for picks in undone)))
+        found = [nearest[int(self.risks(nearest).argmin())]] if nearest else []
+        if plainest := self._plan(
+            formula.picks, best.offsets, min(best.scale, formula.scale, key=lambda at: at.params)
+        ):
+            found.append(plainest)
+        distinct = {(plan.picks, plan.scale.params): plan for plan in found}
+        distinct.pop((best.picks, best.scale.params), None)
+        return list(distinct.values())
+
     def best_choices(self, start: Picks, rounds: int) -> tuple[Plan, list[Plan]]:
         """The best plan within `rounds` changes of `start`, and its rivals that differ in one choice."""
         plan = next(self._centred([start]), self.formula)

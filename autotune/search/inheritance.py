@@ -97,6 +97,8 @@ def _within(planner: Planner, problem: Problem, scale: Scale, theirs: Settings) 
     for choice in problem.choices:
         values = [option.value for option in choice.options]
         searched[choice.name] = theirs.get(choice.name, False if isinstance(values[0], bool) else values[0])
+        if choice.name == "precision" and searched[choice.name] != "fp8":
+            searched[choice.name] = values[0]  # the others all give the same loss
         if searched[choice.name] not in values:
             return None
     ours = planner.space.active(planner.complete(scale.params, scale.tokens, searched), None)

@@ -6,14 +6,16 @@ from collections.abc import Callable, Collection, Sequence
 from autotune.core.layout import Layout, Split
 from autotune.cost.flops import Workload
 from autotune.cost.memory import peak_memory
-from autotune.cost.step import Step, predict_step
+from autotune.cost.speed import modelled_step
+from autotune.cost.step import Step
 from autotune.search import priors
 from autotune.search.planner import Planner
-from autotune.search.problem import Scale, Settings
+from autotune.search.problem import Choice, Option, Scale, Settings
 from autotune.search.prospects import Prospects
 from autotune.search.system import System
 from autotune.tasks.base import Scoring
 from autotune.tasks.sizes import AnySize
+from autotune.techniques.precision import Fp8
 
 # A trial on each rung costs about this share of the search's allowance.
 _RUNGS = (1 / 64, 1 / 28, 1 / 12)
@@ -25,12 +27,15 @@ _SIZES_AROUND_TRIAL = (-2, -1, 0, 1)
 _SIZES_AROUND_FINAL = (0, -1, 1, -2, 2, -3, 3)
 # A trial takes more ranks rather than hold up more of the search than this.
 _LONGEST_TRIAL = 1 / 5
+# Where half as many would each do so much more, it may hold up twice that.
+_WORTH_FEWER_RANKS = 1.1
 # Scoring a token costs a third of training on it, so this keeps scoring under a tenth of a trial.
 _SCORED_SHARE = 0.27
 _WIDER_SAMPLE = 6
 _SECONDS_BETWEEN_TRIALS = 0.2
 # A trial's batch may be twice the formula's.
 _MOST_PACKING, _MEMORY_MARGIN, _CORES_FOR_A_TRIAL = 4, 2.0, 2
+_FP8 = Choice("precision", (Option("bf16", 0.0, Fp8.spread), Option("fp8", Fp8.effect, Fp8.spread)))
 
 
 class Ladder:
@@ -56,11 +61,12 @@ class Ladder:
         formula = planner.final_size(self._whole_allowance)
         tokens = planner.tokens_for(formula, {}, planner.system, self._whole_allowance)
         self.choices = priors.choices(planner, Prospects(planner, formula, tokens), tried)
+        self.choices += [_FP8] * planner.offers_fp8
         self.dials = priors.dials(planner, Scale(formula.params, tokens))
         self._final_sizes = _around(planner.useful_sizes(), formula, _SIZES_AROUND_FINAL)
         self._smaller = [size for size in planner.sizes if size.params <= formula.params]
         self._systems: dict[Scale, System] = {}
-        self._longest_seconds = math.inf
+        self._longest_seconds, self._compiles = math.inf, planner.compiler.is_usable
         shortest = _RUNGS[0] * search_allowance * planner.slots if planner.timed else math.inf
         lift = min(_MOST_LIFT, max(1.0, _SHORTEST_TRIAL_SECONDS / (shortest or 1.0)))
         for share in _RUNGS:
@@ -78,11 +84,25 @@ class Ladder:
         planner, workers = self._planner, self._planner.devices.workers
         wanted = 2 ** math.ceil(math.log2(max(1.0, share * workers / _LONGEST_TRIAL)))
         pinned = planner.space.count("layout.dp")
+        if 1 < wanted <= workers and planner.devices.gpus and not pinned:
+            fewer, usual = (self._speed_on(ranks, cost, wanted) for ranks in (wanted // 2, wanted))
+            wanted //= 1 + (fewer > _WORTH_FEWER_RANKS * usual)
         # With a pinned batch, not every number of ranks divides it; with a large model, not every one fits.
         for ranks in [pinned] if pinned else range(wanted, workers + 1):
-            allowance = cost * (planner.slots / ranks if planner.timed else 1)
-            if self._add_scales(planner.on_ranks(ranks), allowance, _SIZES_AROUND_TRIAL):
+            if self._add_scales(planner.on_ranks(ranks), self._allowance_on(ranks, cost), _SIZES_AROUND_TRIAL):
                 return
+
+    def _allowance_on(self, ranks: int, cost: float) -> float:
+        return cost * (self._planner.slots / ranks if self._planner.timed else 1)
+
+    def _speed_on(self, ranks: int, cost: float, usual_ranks: int) -> float:
+        """Tokens a second for each rank, in the trial that the cost buys on the usual number."""
+        planner, usual = self._planner, self._planner.on_ranks(usual_ranks)
+        if not (size := planner.formula_size(self._smaller, usual, allowance := self._allowance_on(usual_ranks, cost))):
+            return 0.0
+        tokens = planner.tokens_for(size, {}, usual, allowance)
+        system = planner.compiler.applied(planner.on_ranks(ranks), planner.seconds_of(size, tokens, usual))
+        return tokens / ranks / (planner.seconds_of(size, tokens, system) or math.inf)
 
     def rehearsal_scale(self, cost: float) -> Scale | None:
         """One run on the final run's own devices, unless one on the rungs is as large and as long."""
@@ -90,8 +110,9 @@ class Ladder:
         own = self._planner.system
         # A smaller model is better off unsplit, and may not divide at all.
         plain = own.unsplit(own.ranks, own.threads, self._planner.space.count("layout.zero") or 0)
-        is_fixed = len(self._planner.sizes) == 1
-        added = self._add_scales(own if is_fixed or own.split == Split() else plain, training, (0,)) if cost > 0 else []
+        if len(self._planner.sizes) > 1:
+            own = (own if own.split == Split() else plain).with_own_micro_batch(self._planner.devices)
+        added = self._add_scales(own.compiled(False), training, (0,)) if cost > 0 else []
         for scale in added:
             if not any(each.params >= scale.params and each.tokens >= scale.tokens for each in self._rungs):
                 return scale
@@ -100,6 +121,10 @@ class Ladder:
     def _add_scales(self, system: System, allowance: float, offsets: Sequence[int]) -> list[Scale]:
         planner, rules, added = self._planner, self._rules, []
         centre = planner.formula_size(self._smaller, system, allowance)
+        if centre and self._compiles:
+            seconds = planner.seconds_of(centre, planner.tokens_for(centre, {}, system, allowance), system)
+            if (system := planner.compiler.applied(system, seconds)).is_compiled:
+                centre = planner.formula_size(self._smaller, system, allowance)
         for size in _around(self._smaller, centre, offsets) if centre else []:
             tokens = round(planner.tokens_for(size, {}, system, allowance))
             workload = planner.workload(size, tokens, {}, system)
@@ -107,6 +132,9 @@ class Ladder:
                 added.append(Scale(size.params, tokens))
                 self._systems.setdefault(added[-1], system)
         return added
+
+    def stop_compiling(self) -> None:
+        self._compiles, self._systems = False, {scale: each.compiled(False) for scale, each in self._systems.items()}
 
     def scorings(self, scale: Scale) -> dict[str, Scoring]:
         """Every trial scores one subset. Those that can afford to also score more, to show how the two differ."""
@@ -178,7 +206,7 @@ class Ladder:
         searched = {choice.name: full.get(choice.name, choice.options[0].value) for choice in self.choices}
         return searched | {dial.name: full[dial.name] for dial in self.dials}
 
-    def _setup_seconds(self, scale: Scale) -> float:
+    def setup_seconds(self, scale: Scale) -> float:
         return self._planner.setup_seconds * scale.params / self._smaller[-1].params
 
     def cost(self, scale: Scale, settings: Settings) -> float:
@@ -191,7 +219,7 @@ class Ladder:
         cost += planner.scoring_cost(workload, scored + workload.footprint.seq_len)
         if not planner.timed:
             return cost
-        seconds = cost + max(_SECONDS_BETWEEN_TRIALS, self._setup_seconds(scale))
+        seconds = cost + max(_SECONDS_BETWEEN_TRIALS, self.setup_seconds(scale)) + planner.wait_for(workload)
         is_too_long = scale in self._rungs and seconds > self._longest_seconds
         return math.inf if is_too_long else seconds * self.share(scale, workload.layout)
 
@@ -210,7 +238,7 @@ class Ladder:
         return max(1, int(min(_MOST_PACKING, idle, room, devices.cpus / devices.workers / _CORES_FOR_A_TRIAL)))
 
     def _step(self, workload: Workload) -> Step:
-        return predict_step(workload, self._planner.fitter.hardware)
+        return modelled_step(workload, self._planner.fitter.hardware)
 
 
 def _around(options: list[AnySize], centre: AnySize, offsets: Sequence[int]) -> list[AnySize]:

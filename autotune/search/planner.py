@@ -15,6 +15,7 @@ from autotune.cost.speed import SpeedModel
 from autotune.nn.footprint import Footprint
 from autotune.recipe.job import FINAL_SCORINGS, scorings_before
 from autotune.recipe.model import LIMITS, Data, Recipe
+from autotune.search.compiling import Compiler, stacks_for
 from autotune.search.layouts import Fitter
 from autotune.search.problem import Settings, Value
 from autotune.search.refusal import why_nothing_runs
@@ -70,6 +71,9 @@ class Planner:
         self.setup_seconds = 0.0
         """What it takes to build the full-size model and its engine."""
         self.system = first_system(devices, space)
+        self.compiler = Compiler.on(devices, space)
+        self.offers_fp8 = False
+        """Whether it was timed and was faster, so that trials should weigh that against its loss."""
         self._rivals: list[tuple[System, float]] = []
         self._best_systems: dict[tuple[AnySize, int], System] = {}
         if (space.count("seq_len") or 0) > min(subject.train_tokens - 1, subject.longest_seq_len):
@@ -172,6 +176,18 @@ class Planner:
                 yield from ((name, option) for option in space.choices().get(name, ())[1:])
 
     def attempt(self, size: AnySize, full: Settings, system: System) -> Attempt:
+        """Uncompiled, if compiling rules out a technique, or the only layouts that need no offloading."""
+
+        def keeps_offload(found: Attempt) -> bool:
+            return found.workload is not None and found.workload.layout.offload == system.offload
+
+        found = self._attempt(size, full, system)
+        if keeps_offload(found) or not system.is_compiled or self.compiler.is_pinned:
+            return found
+        plain = self._attempt(size, full, system.compiled(False))
+        return plain if keeps_offload(plain) or not found.workload else found
+
+    def _attempt(self, size: AnySize, full: Settings, system: System) -> Attempt:
         space, real = self.space, dict(full)
         for name, allowed in space.ranges.items():
             if name in real:
@@ -186,6 +202,7 @@ class Planner:
         if broken := {test: read for test, read in space.broken(real, size).items() if "batch_tokens" not in read}:
             return Attempt(real, None, broken)
         chosen = {name: real[name] for name in SETTING_NAMES if name in real} | dict(system.techniques)
+        chosen |= {"precision": real["precision"]} if "precision" in real else {}
         footprint, stack = self._built(tuple(chosen.items()), tuple(own_parameters(real).items()), size, seq_len)
         if footprint is None or footprint.weights > self._most_weights:
             return Attempt(real, None, {})
@@ -220,6 +237,15 @@ class Planner:
     def step_cost(self, workload: Workload) -> float:
         return self.speed.step_seconds(workload) if self.timed else workload.step_flops
 
+    def wait_for(self, workload: Workload) -> float:
+        """The seconds that compiling adds to a job."""
+        return self.compiler.wait * ("compile" in workload.stack)
+
+    def seconds_of(self, size: AnySize, tokens: float, system: System) -> float:
+        """The time in the steps of the formula's recipe."""
+        workload = self.workload(size, tokens, {}, system)
+        return tokens / workload.batch_tokens * self.speed.step_seconds(workload) if workload else 0.0
+
     def token_cost(self, size: AnySize, tokens: float, settings: Settings) -> float | None:
         """None if it cannot run. Nobody has asked for these settings, so that is no refusal to tell of."""
         told = len(self.refusals)
@@ -233,7 +259,7 @@ class Planner:
         return workload.footprint.forward_flops * tokens
 
     def tokens_for(self, size: AnySize, settings: Settings, system: System, allowance: float, scored: int = 0) -> float:
-        """The tokens an allowance trains on, after scoring some. Zero if it cannot run."""
+        """The tokens an allowance trains on, after compiling and scoring some. Zero if it cannot run."""
         tokens = min(10.0 * size.params, self.most_tokens)
         # Dials that are not given depend on the answer, and the answer on them.
         known = {*settings, *self.space.pins}
@@ -241,7 +267,9 @@ class Planner:
             workload = self.workload(size, max(tokens, 1e3), settings, system)
             if workload is None:
                 return 0.0
-            steps = (allowance - self.scoring_cost(workload, scored)) / self.step_cost(workload)
+            # A pinned run may be shorter than the wait that is guessed, and find its kernels in the cache.
+            waiting = min(self.wait_for(workload), allowance / 2) * self.timed
+            steps = (allowance - waiting - self.scoring_cost(workload, scored)) / self.step_cost(workload)
             tokens = min(max(0.0, steps) * workload.batch_tokens, self.most_tokens)
         return tokens
 
@@ -306,8 +334,12 @@ class Planner:
         full = self.complete(size.params, tokens, settings)
         # A pinned batch decides the sequence length, which must leave every rank whole sequences.
         ranks = first_system(self.devices, self.space).replicas if "batch_tokens" in self.space.pins else 1
-        if model := self.attempt(size, full, replace(self.system, ranks=ranks, split=Split())).model:
-            yield from every_workload(*model, self._batch(full), self.fitter, self.devices)
+        if not (model := self._attempt(size, full, replace(self.system, ranks=ranks, split=Split())).model):
+            return
+        footprint, wanted = model
+        for stack in [wanted] if self.compiler.is_pinned else stacks_for(wanted):
+            workloads = every_workload(footprint, stack, self._batch(full), self.fitter, self.devices)
+            yield from (each for each in workloads if stack is wanted or wanted.conflict(each.layout))
 
     def systems_for(self, size: AnySize, tokens: float, settings: Settings) -> list[System]:
         """Those that are predicted to fit, the best first."""
@@ -324,8 +356,13 @@ class Planner:
         self.system, self._rivals = system, list(rivals)
         self._best_systems.clear()
 
+    def compile(self, is_compiled: bool) -> None:
+        """For the final run, in any of the layouts that were timed."""
+        rivals = [(system.compiled(is_compiled), surprise) for system, surprise in self._rivals]
+        self.use(self.system.compiled(is_compiled), rivals)
+
     def use_predicted_system(self, allowance: float) -> None:
-        """The size depends on the speed, and the best layout on the size."""
+        """The size depends on the speed; the best layout, and whether to compile, on the size."""
         if "trainer" not in self.subject.traits:
             return
         options, last = self.useful_sizes(), None
@@ -334,6 +371,7 @@ class Planner:
             if size == last:
                 return
             tokens = self.tokens_for(size, {}, self.system, allowance, self.held_out_tokens) or 10.0 * size.params
+            self.use(self.compiler.applied(self.system, self.seconds_of(size, tokens, self.system), is_final=True))
             self.use(next(iter(self.systems_for(size, tokens, {})), self.system))
             last = size
 
@@ -383,8 +421,9 @@ class Planner:
         )
 
     def on_ranks(self, ranks: int) -> System:
-        """The system for a trial that shares the machine with others."""
-        return self.system.unsplit(ranks, self.devices.threads_per_worker, self.space.count("layout.zero") or 0)
+        """The system for a trial that shares the machine with others. Only its length can say if it is compiled."""
+        plain = self.system.unsplit(ranks, self.devices.threads_per_worker, self.space.count("layout.zero") or 0)
+        return plain.with_own_micro_batch(self.devices).compiled(False)
 
     @property
     def slots(self) -> int:

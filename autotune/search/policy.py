@@ -90,6 +90,10 @@ class ScalingPolicy:
         plan = Planner(self._coordinates, self._history, spent).best()
         return Recommendation(plan.scale, plan.settings, self.predict(*plan.run))
 
+    def runners_up(self, spent: float) -> list[Recommendation]:
+        plans = Planner(self._coordinates, self._history, spent).runners_up()
+        return [Recommendation(plan.scale, plan.settings, self.predict(*plan.run)) for plan in plans]
+
     def predict(self, scale: Scale, settings: Settings) -> Prediction | None:
         return self._history.belief.predict(self._coordinates.points([(scale, settings)]))
 

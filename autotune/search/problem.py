@@ -187,6 +187,9 @@ class Policy(Protocol):
     def recommend(self, spent: float) -> Recommendation:
         """The best final run as things stand. Before any trial, the formula recipe."""
 
+    def runners_up(self, spent: float) -> list[Recommendation]:
+        """What to fall back on, in turn, if the recommended run fails at full size."""
+
     def predict(self, scale: Scale, settings: Settings) -> Prediction | None: ...
 
     def explain(self, scale: Scale, settings: Settings, spent: float, stretch: float) -> dict[str, Any]:

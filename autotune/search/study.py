@@ -96,6 +96,9 @@ class StudySearch:
     def recommend(self, spent: float) -> Recommendation:
         return self._sampler.policy.recommend(spent)
 
+    def runners_up(self, spent: float) -> list[Recommendation]:
+        return self._sampler.policy.runners_up(spent)
+
     def predict(self, scale: Scale, settings: Settings) -> Prediction | None:
         return self._sampler.policy.predict(scale, settings)
 

@@ -48,6 +48,14 @@ class System:
     def using(self, name: str, value: Value) -> "System":
         return replace(self, techniques={**self.techniques, name: value})
 
+    @property
+    def is_compiled(self) -> bool:
+        """Wherever the layout and the other techniques allow it."""
+        return bool(self.techniques.get("compile"))
+
+    def compiled(self, is_compiled: bool) -> "System":
+        return self if is_compiled == self.is_compiled else self.using("compile", is_compiled)
+
     def changed(self, settings: Mapping[str, Any], seq_len: int) -> "System":
         """By a baseline's `precision` and layout settings."""
         split = Split(tp=settings.get("tp", 1), pp=settings.get("pp", 1))
@@ -58,8 +66,12 @@ class System:
         return system.using("precision", settings["precision"]) if "precision" in settings else system
 
     def unsplit(self, ranks: int, threads: int, zero: int) -> "System":
-        """For a trial. The layout does not change the loss, so a small model takes the plainest."""
+        """The layout does not change the loss, so a small model takes the plainest."""
         return System(ranks, threads, zero, self.micro_tokens, self.techniques)
+
+    def with_own_micro_batch(self, devices: Devices) -> "System":
+        """For a smaller model. The micro-batch that fills a device at full size would leave it waiting for its host."""
+        return replace(self, micro_tokens=max(self.micro_tokens, _MICRO_TOKENS[devices.kind]))
 
 
 def layout_pins(space: Dimensions) -> dict[str, Any]:
@@ -80,6 +92,12 @@ def kernel_options(devices: Devices, space: Dimensions) -> dict[str, list[Value]
         order = [entry.name for entry in SLOTS.get(name, ())]
         available[name] = sorted(usable, key=lambda option: -order.index(str(option))) if order else usable
     return available
+
+
+def leaves_fp8_open(space: Dimensions) -> bool:
+    """Whether a search may add it: the space neither narrows the precisions nor forbids exploring."""
+    usual = {entry.name for entry in SLOTS["precision"] if entry.searched}
+    return set(space.options("precision", by_speed=True)) == usual and space.pins.get("explore") != "none"
 
 
 def usable_system(settings: Mapping[str, Any], devices: Devices, space: Dimensions) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class Technique:
     """Its cost in time that FLOPs miss: extra passes over a block's activations."""
 
     start_seconds: ClassVar[Mapping[str, float]] = {}
-    """About how long it delays a job's first step, by kind of device. Only a long final run tries such a one."""
+    """About how long it delays a job's first step, by kind of device."""
     kept_bytes: ClassVar[float] = 0.0
     """What it keeps on every rank for each trained weight."""
     needs_whole_weights: ClassVar[bool] = False
@@ -120,7 +120,7 @@ class Technique:
 
     def unavailable(self, devices: Devices) -> str | None:
         """Why these devices cannot run it."""
-        return missing(self.library) if self.library else None
+        return missing(self.library) if self.library and not devices.described else None
 
     def conflict(self, stack: Stack, layout: Layout) -> str | None:
         """Why it would be wrong beside these techniques, in this layout."""

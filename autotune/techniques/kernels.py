@@ -16,14 +16,22 @@ if TYPE_CHECKING:
     from autotune.core.layout import Layout
     from autotune.techniques.stack import Stack
 
+_MOST_GRAPHS = 24
+
 
 class Compile(Technique):
     """Fuse the work between matrix products with torch.compile. Not with ZeRO-3, nor with layout.tp, sp or ep."""
 
-    name, family, chosen_by_speed, passes = "compile", "system", True, -7.0
-    start_seconds: ClassVar = {"cuda": 20.0, "cpu": 60.0}
+    name, family, chosen_by_speed = "compile", "system", True
+    start_seconds: ClassVar = {"cuda": 30.0, "cpu": 30.0}
+    saved_share: ClassVar = {"cuda": 0.39, "cpu": 0.04}
+    """Of a step's time, as measured in reports/gpu and reports/compiling."""
 
     def unavailable(self, devices: Devices) -> str | None:
+        if 0 < devices.capability < 7:
+            return "it needs a GPU from Volta on"
+        if devices.described or devices.nodes:  # only trying it shows what another machine lacks
+            return None
         variable, usual = ("CC", "gcc") if devices.gpus else ("CXX", "g++")
         if not shutil.which(os.environ.get(variable, usual)):
             return f"it needs a compiler: install {usual}, or name another in {variable}"
@@ -38,6 +46,8 @@ class Compile(Technique):
         import torch
 
         torch.compiler.reset()  # an earlier job's shapes would make this one's kernels general, and slower
+        # Past its limit dynamo runs uncompiled. Techniques that change shapes need up to five graphs each.
+        torch._dynamo.config.recompile_limit = _MOST_GRAPHS
 
     def accelerate(self, part: torch.nn.Module) -> None:
         from autotune.nn.compiled import compile_for_training

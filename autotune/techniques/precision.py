@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from autotune.techniques.base import Precision
 
@@ -66,16 +66,19 @@ class Bf16(Precision):
 
 
 class Fp8(Bf16):
-    """As bf16, with the blocks' products in 8-bit floats. That changes the loss, so it is used only when set."""
+    """As bf16, with the blocks' products in 8-bit floats. That changes the loss, so only trials may choose it."""
 
     name, searched, passes, library = "fp8", False, 6.0, "torchao"
+    least_capability: ClassVar = 8.9
+    effect = 0.0025  # how far its losses stood from fp32's in reports/gpu
 
     @property
     def outside_blocks(self) -> str:
         return "bf16"
 
     def unavailable(self, devices: Devices) -> str | None:
-        return super().unavailable(devices) if devices.capability >= 8.9 else "it needs a GPU from Ada or Hopper on"
+        is_able = devices.capability >= self.least_capability
+        return super().unavailable(devices) if is_able else "it needs a GPU from Ada or Hopper on"
 
     def conflict(self, stack: Stack, layout: Layout) -> str | None:
         return "its layers would keep the weights that ZeRO-3 gathers; lower layout.zero" if layout.zero == 3 else None

@@ -116,6 +116,11 @@ class Stack:
         return tuple(technique.name for technique in self.techniques if technique.is_further())
 
     @cached_property
+    def uncertain(self) -> tuple[str, ...]:
+        """Those whose time the cost model only guesses."""
+        return (*self.further, *(name for name in ("compile", "fp8") if name in self))
+
+    @cached_property
     def passes(self) -> float:
         return sum(technique.passes for technique in self.techniques)
 

@@ -1,5 +1,6 @@
 """Trains a recipe in processes that `torchrun` or `deepspeed` started. Needs neither Ray nor Optuna."""
 
+import importlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,9 @@ def train_launched(recipe_path: Path, out: Path, task: str | None = None) -> Eva
     if not budget.is_time:
         recipe = recipe.replace(steps=min(recipe.steps, affordable_steps(recipe, subject, budget.amount)))
     seconds = budget.amount - _LAUNCHER_SECONDS if budget.is_time else None
+    if "compile" in recipe.stack:
+        # No driver is there to start the job again. This way torch logs why it cannot compile, and runs uncompiled.
+        importlib.import_module("torch._dynamo").config.suppress_errors = True
     with process_group(recipe.layout.device, rank, ranks):
         distributed.barrier()  # every rank has seen that the folder is new
         if rank == 0:

@@ -7,6 +7,7 @@ from statistics import fmean, median
 
 from autotune.core.host import seconds_queued
 from autotune.cost.flops import Workload
+from autotune.nn.compiled import graphs_compiled
 from autotune.trainer.line import Line
 from autotune.trainer.loop import Step
 
@@ -46,6 +47,7 @@ class Watch:
         self.steps = 0
         self._workload, self._line = workload, line
         self._varied_flops = self._seconds = 0.0
+        self._timed_steps = self._graphs = 0
         self.first_losses: list[float] = []
         self._earlier_loss = first_loss
         self.divergence: str | None = None
@@ -65,7 +67,7 @@ class Watch:
         """Where steps are alike, the mean of the later half: the first also fill caches and grow the heap."""
         if not self._durations:
             return None
-        return self._seconds / (self.steps - 1) if self._workload.stack.varies else fmean(self._later)
+        return self._seconds / self._timed_steps if self._workload.stack.varies else fmean(self._later)
 
     @property
     def _later(self) -> list[float]:
@@ -111,14 +113,14 @@ class Watch:
             self._extend_curve(self._line, step, now)
 
     def _time(self, steps: int, now: float) -> None:
-        """Steps that were queued together share their time."""
-        seconds, waited = now - self._last, seconds_queued()
-        if self.steps:
+        """Steps that were queued together share their time. Those that compile for a new shape are not timed."""
+        seconds, waited, graphs = now - self._last, seconds_queued(), graphs_compiled()
+        if self.steps and graphs == self._graphs:
             self._durations.extend([seconds / steps] * steps)
             self._waits.extend([(waited - self._last_waited) / steps] * steps)
-            self._seconds += seconds
+            self._seconds, self._timed_steps = self._seconds + seconds, self._timed_steps + steps
             self.longest_step = max(self.longest_step or 0.0, seconds / steps)
-        self._last, self._last_waited = now, waited
+        self._last, self._last_waited, self._graphs = now, waited, graphs
 
     def _extend_curve(self, line: Line, step: Step, now: float) -> None:
         self._unwritten.append(step.loss)

@@ -1,3 +1,12 @@
+import math
+import time
+from unittest import mock
+
+import pytest
+
+from autotune.core.cards import read_hardware
+from autotune.core.devices import Devices
+from autotune.cost.flops import Workload
 from autotune.recipe.job import Outcome
 from autotune.search.controller import Controller
 from autotune.search.ladder import Ladder
@@ -10,11 +19,8 @@ def test_idle_devices_get_trials_that_end_before_the_last_running_one(tmp_path):
     ladder = Ladder(planner, 10000, lambda spent: 86400 - spent)
     policy = open_study(ladder, None, 0)
     controller = Controller(policy, ladder, planner, make_ledger(tmp_path, 86400, "seconds"), 10000)
-    first = [controller.next_trial() for _ in range(6)]
-    last = max(first, key=lambda trial: trial.due)
-    for trial in first:
-        if trial is not last:
-            controller.report(trial.name, Outcome("finished", steps=trial.job.recipe.steps, scores={"subset": 1.0}))
+    with mock.patch.object(ladder, "trial_scales", return_value=ladder.trial_scales()[-1:]):
+        last = controller.next_trial()
 
     ask = policy.ask
     policy.ask = lambda spent, left, is_free=False: ask(spent, left, is_free) if is_free else None
@@ -22,3 +28,69 @@ def test_idle_devices_get_trials_that_end_before_the_last_running_one(tmp_path):
     assert fillers
     assert max(trial.due for trial in fillers) < last.due + 60
     assert sum(trial.job.recipe.layout.ranks for trial in [last, *fillers]) <= 8
+
+
+def day_on_gpus(tmp_path, unit="seconds", allowance=10800):
+    total = 86400 if unit == "seconds" else 3e20
+    planner = make_planner(corpus_of(1e11), devices=Devices.like(read_hardware("8xH100")), timed=unit == "seconds")
+    planner.use_predicted_system(total)
+    workload = planner.workload(planner.final_size(total), 2e10, {}, planner.system)
+    planner.speed.observe(workload, planner.speed.step_seconds(workload))
+    ladder, notes = Ladder(planner, total / 8, lambda spent: total - spent), []
+    ledger = make_ledger(tmp_path, total, unit)
+    return (
+        Controller(open_study(ladder, None, 0), ladder, planner, ledger, allowance, note=notes.append),
+        planner,
+        notes,
+    )
+
+
+def finished(trial):
+    return Outcome("finished", steps=trial.job.recipe.steps, scores={"subset": 1.0})
+
+
+def test_a_trial_that_the_clock_cuts_has_time_to_score_and_leave(tmp_path):
+    controller, planner, _ = day_on_gpus(tmp_path)
+    trial = controller.next_trial()
+    controller.deadline = time.monotonic() + 100
+    winds_up, killed = controller.limits(trial)
+    recipe, workload = trial.job.recipe, Workload.of(trial.job.recipe, planner.subject)
+    scoring = planner.scoring_cost(
+        workload, planner.subject.scored_tokens(trial.job.scorings["subset"], recipe.seq_len)
+    )
+    assert killed == controller.deadline
+    assert 5 + planner.step_cost(workload) + scoring < killed - winds_up < 60
+
+
+@pytest.mark.parametrize(("unit", "allowance"), [("seconds", 10800), ("flops", 3e19)])
+def test_a_trial_that_overruns_is_stopped_long_before_the_search_ends_and_counts_against_its_settings(
+    unit, allowance, tmp_path
+):
+    controller, _, _ = day_on_gpus(tmp_path, unit, allowance)
+    trial = controller.next_trial()
+    winds_up, killed = (each - time.monotonic() for each in controller.limits(trial))
+    assert 2 * trial.due < killed < (4 if unit == "seconds" else 7) * trial.due
+    assert 2 * trial.due < winds_up < killed if unit == "seconds" else winds_up == math.inf
+    controller.report(trial.name, Outcome("out_of_time", "it was still running"))
+    assert [each.status for each in controller.failures] == ["crashed"]
+
+
+@pytest.mark.parametrize("failure", [Outcome("crashed", "no Python.h"), Outcome("lost", "stuck", hung_in="compiling")])
+def test_a_trial_that_fails_to_compile_runs_again_uncompiled_and_is_not_blamed(failure, tmp_path):
+    controller, _, notes = day_on_gpus(tmp_path)
+    first = controller.next_trial()
+    controller.report(first.name, failure)
+    again = controller.next_trial()
+    assert again.proposal == first.proposal
+    assert [each.job.recipe.techniques["compile"] for each in (first, again)] == [True, False]
+    controller.report(again.name, finished(again))
+    assert (controller.finished, controller.failures) == (1, []) and failure.error in notes[0]
+    assert not controller.next_trial().job.recipe.techniques["compile"]
+
+
+def test_a_trial_that_also_fails_uncompiled_is_blamed_and_the_compiler_is_not(tmp_path):
+    controller, _, notes = day_on_gpus(tmp_path)
+    for _ in range(2):
+        controller.report(controller.next_trial().name, Outcome("crashed", "bad settings"))
+    assert (len(controller.failures), notes) == (1, [])
+    assert controller.next_trial().job.recipe.techniques["compile"]

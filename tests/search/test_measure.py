@@ -11,7 +11,6 @@ from autotune.cost.memory import peak_memory
 from autotune.cost.speed import SpeedModel
 from autotune.recipe.job import Outcome
 from autotune.search.measure import Gauge
-from autotune.techniques.kernels import Compile
 from tests.support import corpus_of, h100s, make_ledger, make_planner
 
 
@@ -67,33 +66,6 @@ def test_running_out_of_memory_moves_on_until_a_layout_fits(tmp_path):
     assert peak_memory(workload(recipe)).total < 25e9
     with pytest.raises(RunError, match="does not fit"):
         choose(planner(), tmp_path, lambda _: Outcome("out_of_memory", "no room"), 600, 1e11)
-
-
-@pytest.mark.parametrize(
-    ("seconds", "longest", "slowness", "tried", "chosen"),
-    [
-        (30, 600, 0.5, False, False),
-        (3600, 9, 0.5, False, False),
-        (3600, 600, 0.5, True, True),
-        (3600, 600, 1, True, False),
-    ],
-)
-def test_a_compiler_is_tried_only_for_a_long_run_and_kept_only_if_faster(
-    seconds, longest, slowness, tried, chosen, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(Compile, "unavailable", lambda *_: None)  # these GPUs are not here, and nor is their compiler
-    planner, timed = make_planner(corpus_of(1e12), {"params": "100M"}, h100s(1), timed=True), []
-    recipe_on = partial(planner.recipe, planner.useful_sizes()[0], 1e9, {})
-    plain = planner.speed.step_seconds(workload(recipe_on(planner.system)))
-
-    def machine(job):
-        timed.append(job.recipe.techniques["compile"])
-        return Outcome("finished", step_seconds=slowness * plain)
-
-    Gauge(planner, make_ledger(tmp_path, 1e30, "seconds"), machine).add_slow_starters(
-        recipe_on, seconds, longest, machine
-    )
-    assert (timed, recipe_on(planner.system).techniques["compile"]) == ([True] * tried, chosen)
 
 
 def test_measuring_keeps_to_its_allowance(store, tmp_path):

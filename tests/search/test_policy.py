@@ -51,6 +51,20 @@ def test_a_right_formula_is_kept_and_the_search_stops_early():
     assert all("parameters" in each.reason for each in done.proposals)
 
 
+def test_the_runners_up_give_up_the_best_recipes_departures_from_the_formula():
+    gains = tuple(Choice(name, (Option(False), Option(True, -0.05))) for name in ("one", "other"))
+    policy = ScalingPolicy(world := small_world(choices=gains), 0)
+    scale = world.trial_scales()[-1]
+    settings = {dial.name: dial.rule(scale, {}) for dial in world.dials} | {"one": True, "other": True}
+    policy.learn(world.run(scale, settings, np.random.default_rng(0)))
+    best, others = policy.recommend(0.0), policy.runners_up(0.0)
+    departures = [
+        sum(each.settings[choice.name] != choice.options[0].value for choice in world.choices)
+        for each in (best, *others)
+    ]
+    assert departures == [2, 1, 0]
+
+
 def test_a_trial_that_is_not_worth_its_price_is_run_if_it_is_free():
     policy = ScalingPolicy(world := World(), 0)
     done = search(world, policy)

@@ -1,0 +1,56 @@
+"""Whole runs in which compiling, or the chosen recipe, fails."""
+
+import pytest
+
+import autotune
+from autotune.api.run import Run
+from autotune.recipe.job import Outcome
+from tests.support import make_recipe
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def no_python_header(tmp_path, monkeypatch):
+    """A compiler that is there, and fails as it does without Python's headers."""
+    script = tmp_path / "g++"
+    complaint = 'echo "x.cpp:1:10: fatal error: Python.h: No such file"; exit 1'
+    script.write_text(f'#!/bin/sh\ncase "$*" in *.cpp*|*.h*) {complaint};; esac\necho "g++ (GCC) 12.2.0"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+
+
+def train_compiled(corpus_folder, tmp_path):
+    recipe = make_recipe({"compile": True}, budget="3e10flops")
+    recipe = recipe.replace(data=recipe.data.model_copy(update={"sources": (str(corpus_folder),)}))
+    result = autotune.train(recipe, out=tmp_path / "run", quiet=True)
+    assert result.status == "finished" and result.test and not result.recipe.techniques["compile"]
+    assert (result.recipe.model, result.recipe.steps) == (recipe.model, recipe.steps)
+    return " ".join(result.notes)
+
+
+def test_a_ready_recipe_runs_uncompiled_where_there_is_no_compiler(corpus_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "install g++" in train_compiled(corpus_folder, tmp_path)
+
+
+def test_a_ready_recipe_runs_uncompiled_where_the_compiler_fails(corpus_folder, tmp_path, no_python_header):
+    assert "Python.h" in train_compiled(corpus_folder, tmp_path)
+
+
+def test_a_recipe_that_crashes_at_full_size_gives_way_to_the_next(corpus_folder, tmp_path, monkeypatch):
+    real, crashed = Run.run_job, []
+
+    def run_job(run, pool, job, seconds):
+        if "search ended" in run.past.latest and not crashed:
+            crashed.append(job.recipe)
+            return Outcome("crashed", "Traceback\nRuntimeError: an illegal memory access", flops=0.0)
+        return real(run, pool, job, seconds)
+
+    monkeypatch.setattr(Run, "run_job", run_job)
+    result = autotune.tune(
+        budget="2m", search_budget="50s", no_train=True, data=corpus_folder, out=tmp_path / "run", quiet=True
+    )
+    assert result.status == "searched" and result.trials
+    assert any("failed at full size" in note and "illegal memory access" in note for note in result.notes)
