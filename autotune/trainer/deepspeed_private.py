@@ -20,6 +20,7 @@ from deepspeed.module_inject.layers import ColumnParallel, RowParallel
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import groups
 
@@ -257,6 +258,35 @@ def own_shape(parameter: Any) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
+class _ZeroScaler(DynamicLossScaler):  # type: ignore[misc]
+    """With the settings and the state of torch's GradScaler, so that a checkpoint goes on with ZeRO or without."""
+
+    def __init__(self) -> None:
+        super().__init__(2.0**16, 2000, 1.0, 1, False, raise_error_at_min_scale=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        steady = (self.cur_iter - self.last_overflow_iter - 1) % self.scale_window
+        settings = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": self.scale_window}
+        return {"scale": self.cur_scale, "_growth_tracker": steady, **settings}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.cur_scale, self.cur_iter, self.last_overflow_iter = state["scale"], state["_growth_tracker"], -1
+
+
+def scale_loss_in_zero(engine: Any) -> None:
+    """Under fp16 autocast ZeRO leaves the loss's scale to a GradScaler, and clips and orthogonalises as if there were
+    none. Those updates are then divided by it, to next to nothing. ZeRO's own scaler is allowed for everywhere.
+    """
+    zero = engine.optimizer
+    zero.torch_autocast_gradscaler, zero.loss_scaler, zero.check_grad_overflow = None, _ZeroScaler(), True
+    if engine.zero_optimization_stage() == 3:  # it checks only fp16 weights before Muon's momentum takes in a gradient
+        zero._overflow_check_and_loss_scale_update = lambda update_scale: zero.check_overflow()
+    if isinstance(zero.optimizer, muon_optimizer.MuonWithAuxAdam) and not engine.zero_use_cpu_optimizer():
+        update, scaler = original_muon.muon_update, zero.loss_scaler  # or the momentum would be in the scale's units
+        original_muon.muon_update = lambda scaled, *rest, **named: update(scaled / scaler.cur_scale, *rest, **named)
+
+
 def loss_scaler(engine: Any) -> Any:
     """That of fp16, if it is in use."""
-    return engine.torch_autocast_z0_gradscaler or getattr(engine.optimizer, "torch_autocast_gradscaler", None)
+    own = getattr(engine.optimizer, "loss_scaler", None)
+    return own if isinstance(own, _ZeroScaler) else engine.torch_autocast_z0_gradscaler

@@ -132,6 +132,8 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device, line: Li
             _drop_what_is_elsewhere(optimizer, stage)
         if isinstance(optimizer, Muon):
             optimizer.peers = mesh.peer_group
+            # Or fp16's scaler would leave it to the fused AdamW to skip an overflow, which the matrices would take in.
+            optimizer._step_supports_amp_scaling = False
         if layout.zero:
             optimizer = deepspeed_private.shardable(optimizer)
         parts = {"model": stage.as_pipeline()} if stage else {"model": model, "mpu": mesh.grid}
@@ -139,6 +141,8 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device, line: Li
         closing.callback(engine.destroy)
         if layout.half_weights:
             deepspeed_private.sum_in_fp32(engine)
+        if layout.zero and "fp16" in recipe.stack:
+            deepspeed_private.scale_loss_in_zero(engine)
         tensors = named_tensors(model)
         training = Training([tensors[name] for name in changing], roles, optimizer, recipe.seed)
         training.model, training.layout, training.footprint = model, layout, subject.footprint(recipe.blueprint)
