@@ -79,13 +79,15 @@ class Muon(Optimizer):
         total, largest = footprint.orthogonalising
         # ZeRO 1 and 2 cut the parameters anywhere, and both ranks at a cut orthogonalise that matrix.
         repeated = (layout.peers - 1) * layout.pp * largest if layout.zero in (1, 2) else 0
+        if layout.offload != "none":  # then every rank orthogonalises every matrix
+            repeated = (layout.peers - 1) * total
         return (total + repeated) * layout.tp  # so do all the ranks that share one
 
     def state_bytes(self, footprint: Footprint) -> float:
         return 8 - 4 * min(1.0, footprint.matrix_weights / max(1, footprint.trained_weights))
 
     def deepspeed(self, layout: Layout) -> dict[str, Any]:
-        # ZeRO-3 refuses to scatter Muon's gradients. With bfloat16 weights, stages 1 and 2 would drop the gradient of
+        # ZeRO-3 refuses to scatter Muon's gradients. With 16-bit weights, stages 1 and 2 would drop the gradient of
         # each Adam parameter that comes just before a Muon matrix in a bucket, such as a norm's gain.
         return {"zero_optimization": {"reduce_scatter": False}} if layout.zero == 3 or layout.half_weights else {}
 
