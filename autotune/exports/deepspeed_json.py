@@ -1,9 +1,11 @@
 """A recipe as a config for plain `deepspeed.initialize`, optimizer and schedule included."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from autotune.exports.translation import Translation
 from autotune.recipe.model import Recipe
+from autotune.tasks.shapes import Shape
 from autotune.techniques.optimizers import Muon
 
 _SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
@@ -17,13 +19,36 @@ def deepspeed_json(recipe: Recipe, steps: int) -> Translation:
     for key in ("gradient_accumulation_steps", "timers", "pipeline"):
         config.pop(key, None)
     config["optimizer"] = _optimizer(made)
-    if config["optimizer"]["type"] == "Muon" and layout.zero == 3:
-        config["zero_optimization"]["reduce_scatter"] = False
-    made.values = config | {"scheduler": _scheduler(made)}
+    if layout.zero and "fp16" in recipe.stack:
+        # Under autocast, ZeRO would clip and orthogonalise gradients that still have the loss's scale.
+        del config["torch_autocast"]
+        config |= {
+            "fp16": {"enabled": True},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+        }
+        if isinstance(recipe.stack.optimizer, Muon):
+            config["zero_optimization"]["reduce_scatter"] = False  # as with any 16-bit weights
+        made.left_out.append("that the weights stay in fp32: ZeRO scales the loss rightly only for weights in fp16")
+    made.values = config | _scheduler(made)
+    made.left_out += _rounding(recipe)
+    if layout.offload == "nvme":
+        made.left_out.append("where the NVMe drive is: set nvme_path to a folder on it")
     if layout.recompute != "none":
         made.left_out.append(f"layout.recompute={layout.recompute}: turn on gradient checkpointing in the model")
     made.account_for_the_rest(_EXPRESSED)
     return made
+
+
+def _rounding(recipe: Recipe) -> Iterator[str]:
+    """What DeepSpeed does in 16 bits whatever its config says, and this trainer in fp32."""
+    layout, is_muon = recipe.layout, isinstance(recipe.stack.optimizer, Muon)
+    if is_muon and recipe.stack.precision.outside_blocks != "bf16":
+        yield "that Muon orthogonalises in fp32: DeepSpeed does so in bfloat16"
+    if layout.half_weights and (layout.zero > 1 or layout.offload != "none"):
+        yield "that ranks sum their gradients in fp32: DeepSpeed sends them in bfloat16"
+    if (layout.half_weights or "fp16" in recipe.stack) and layout.zero == 2 and is_muon:
+        yield "that Muon sums micro-batches in fp32: at ZeRO-2 DeepSpeed does so in 16 bits, but not at stage 1 or 3"
 
 
 def _optimizer(made: Translation) -> dict[str, Any]:
@@ -33,8 +58,7 @@ def _optimizer(made: Translation) -> dict[str, Any]:
             "that weight decay spares embeddings, the head and vectors: pass parameter groups for that"
         )
     if isinstance(optimizer, Muon):
-        width = int(getattr(recipe.model, "width", 0) or getattr(recipe.model, "dial", {}).get("width", 128))
-        rates = {"lr": recipe.lr, "adam_lr": float(f"{optimizer.adam_lr(recipe.lr, width):.4g}")}
+        rates = {"lr": recipe.lr, "adam_lr": _adam_lr(made, optimizer)}
         own = {"momentum": optimizer.momentum, "ns_method": "standard", "betas": list(optimizer.adam_betas)}
         made.left_out.append("which matrices are not Muon's: DeepSpeed spares only those named *embed* or *lm_head*")
         shared = {"eps": optimizer.eps, "weight_decay": recipe.weight_decay, "torch_adam": True}
@@ -44,12 +68,26 @@ def _optimizer(made: Translation) -> dict[str, Any]:
     return {"type": "AdamW", "params": params | {"torch_adam": True}}  # which needs no compiler
 
 
+def _adam_lr(made: Translation, muon: Muon) -> float:
+    """It follows the width of the output layer's input, which only a recipe for pretraining records."""
+    model = made.recipe.model
+    width = model.width if isinstance(model, Shape) else model.dial.get("width") if made.recipe.task == "lm" else None
+    if width is None:
+        made.left_out.append("the model's width: if its output layer trains, scale adam_lr by sqrt(128 / its inputs)")
+    return float(f"{muon.adam_lr(made.recipe.lr, int(width or 128)):.4g}")
+
+
 def _scheduler(made: Translation) -> dict[str, Any]:
-    name = str(made.recipe.techniques["schedule"])
-    if name not in _SCHEDULERS:
-        made.left_out.append(f"schedule={name}: a linear decay stands in")
-    kind = _SCHEDULERS.get(name, "WarmupDecayLR")
+    name = made.schedule(_SCHEDULERS)
+    if name == "constant" and not made.warmup_steps:
+        return {}
     params: dict[str, Any] = {"warmup_num_steps": max(2, made.warmup_steps), "warmup_type": "linear"}
-    params |= {} if kind == "WarmupLR" else {"total_num_steps": made.steps}
+    if made.warmup_steps:
+        made.left_out.append("the first steps' rates: DeepSpeed takes two at zero, so its warm-up ends that much later")
+    else:
+        params["last_batch_iteration"] = 1 + (name != "cosine")  # past the two steps of warm-up that it insists on
+    if name != "constant":
+        params["total_num_steps"] = made.steps + 2 * (not made.warmup_steps)
     # With null each group rises to its own rate. A number would give Muon's two halves the same one.
-    return {"type": kind, "params": params | ({"cos_min_ratio": 0.0} if name == "cosine" else {"warmup_max_lr": None})}
+    params |= {"cos_min_ratio": 0.0} if name == "cosine" else {"warmup_max_lr": None}
+    return {"scheduler": {"type": _SCHEDULERS[name], "params": params}}

@@ -32,6 +32,8 @@ def trainer_args(recipe: Recipe, steps: int) -> Translation:
         "use_cpu": layout.device == "cpu",
         "seed": recipe.seed % 2**32,
     }
+    if decay:
+        made.left_out.append("that weight decay spares embeddings and the head: Trainer spares only biases and norms")
     if layout.dp > 1:
         made.left_out.append(f"layout.dp={layout.dp}: start {layout.dp} processes, or the batch is not the recipe's")
     if layout.zero:
@@ -43,10 +45,8 @@ def trainer_args(recipe: Recipe, steps: int) -> Translation:
 
 
 def _schedule(made: Translation) -> dict[str, Any]:
-    name = str(made.recipe.techniques["schedule"])
-    if name not in _SCHEDULES:
-        made.left_out.append(f"schedule={name}: a linear decay stands in")
-    found: dict[str, Any] = {"lr_scheduler_type": _SCHEDULES.get(name, "linear")}
+    name = made.schedule(_SCHEDULES)
+    found: dict[str, Any] = {"lr_scheduler_type": _SCHEDULES[name]}
     if name == "wsd":
         decay = min(made.steps - made.warmup_steps, round(float(made.recipe.techniques["wsd.decay"]) * made.steps))
         found["lr_scheduler_kwargs"] = {"num_decay_steps": decay, "decay_type": "linear"}

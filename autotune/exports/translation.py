@@ -31,6 +31,16 @@ class Translation:
     def warmup_steps(self) -> int:
         return round(float(self.recipe.techniques.get("warmup.fraction", 0.0)) * self.steps)
 
+    def schedule(self, known: Collection[str]) -> str:
+        """The recipe's, if the format knows it."""
+        name = str(self.recipe.techniques["schedule"])
+        if name not in known:
+            self.left_out.append(f"schedule={name}: a linear decay stands in")
+            return "linear"
+        if name in ("linear", "cosine") and self.warmup_steps:
+            self.left_out.append("that the decay starts at the first step: it will start when the warm-up ends")
+        return name
+
     def as_adamw(self) -> tuple[AdamW, float, float]:
         """With its rate and weight decay. Another optimizer's rate would mean something else to AdamW."""
         recipe, optimizer = self.recipe, self.recipe.stack.optimizer

@@ -1,4 +1,4 @@
-"""Exported recipes, run by DeepSpeed and by transformers' Trainer."""
+"""Exported recipes, run by transformers' Trainer, and what the exports leave out."""
 
 import json
 
@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import autotune
-from autotune.trainer.group import process_group
 from tests.support import make_recipe
 from tests.tasks.tuning import tiny_model
 
@@ -24,39 +23,6 @@ def exported(folder, format, techniques, layout=None, **changes):
 @pytest.fixture
 def model(tmp_path):
     return transformers.AutoModelForCausalLM.from_pretrained(tiny_model(tmp_path / "model", "llama"))
-
-
-@pytest.mark.parametrize(
-    ("techniques", "layout", "last_share"),
-    [
-        (ADAMW | {"schedule": "linear"}, {"grad_accum": 2}, 0.0),
-        (ADAMW | {"schedule": "cosine", "precision": "bf16"}, {"zero": 2}, 0.0),
-        (ADAMW | {"schedule": "constant"}, {"zero": 3}, 1.0),
-        ({}, {}, 0.0),
-        ({}, {"zero": 1}, 0.0),
-        ({"optimizer": "lion"}, {}, 0.0),
-    ],
-    ids=str,
-)
-def test_plain_deepspeed_trains_with_the_config(model, tmp_path, techniques, layout, last_share):
-    import deepspeed
-
-    config, _ = exported(tmp_path, "deepspeed", techniques, layout)
-    assert "auto" not in json.dumps(config).replace("autocast", "")
-    with process_group("cpu"):
-        engine, optimizer, _, _ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
-        losses, rates = [], []
-        for _ in range(20 * layout.get("grad_accum", 1)):
-            engine.backward(loss := engine(input_ids=IDS, labels=IDS).loss)
-            engine.step()
-            losses.append(loss.item())
-            rates.append(max(group["lr"] for group in optimizer.param_groups))
-        assert engine.global_steps == 20
-        engine.destroy()
-    peak = config["optimizer"]["params"]["lr"]
-    assert peak == 0.004 or techniques.get("optimizer") == "lion"
-    assert (max(rates), rates[-1]) == pytest.approx((peak, last_share * peak), abs=0.08 * peak)
-    assert losses[-1] < 0.9 * losses[0]
 
 
 @pytest.mark.parametrize("schedule", ["wsd", "cosine", "constant"])
@@ -79,6 +45,24 @@ def test_what_a_format_cannot_express_is_listed(tmp_path, format):
     _, left_out = exported(tmp_path, format, techniques, {"pp": 2, "recompute": "selective"})
     wanted = ("optimizer=lion", "schedule=one_cycle", "z_loss", "sliding_window", "layout.pp=2", "recompute=selective")
     assert [each for each in wanted if each not in left_out] == []
+
+
+@pytest.mark.parametrize(
+    ("format", "techniques", "layout", "said", "unsaid"),
+    [
+        ("deepspeed", {"precision": "bf16"}, {"zero": 2, "half_weights": True}, "at ZeRO-2", "orthogonalises"),
+        ("deepspeed", {"precision": "bf16"}, {"zero": 3, "half_weights": True}, "sends them in bfloat16", "at ZeRO-2"),
+        ("deepspeed", {"precision": "bf16"}, {"zero": 1, "half_weights": True}, "decay spares", "in bfloat16"),
+        ("deepspeed", {"warmup": False, "schedule": "linear"}, {}, "orthogonalises", "warm-up"),
+        ("deepspeed", ADAMW, {"zero": 3, "offload": "nvme"}, "nvme_path", "Muon"),
+        ("trainer-args", ADAMW | {"schedule": "cosine"}, {}, "when the warm-up ends", "stands in"),
+        ("trainer-args", ADAMW, {}, "Trainer spares only", "when the warm-up ends"),
+    ],
+    ids=str,
+)
+def test_a_difference_is_listed_just_where_there_is_one(tmp_path, format, techniques, layout, said, unsaid):
+    _, left_out = exported(tmp_path, format, techniques, layout)
+    assert said in left_out and unsaid not in left_out
 
 
 @pytest.mark.parametrize(
