@@ -1,5 +1,9 @@
 # Ray's cluster launcher on AWS: a small head on demand, and spot GPU nodes that start when a run asks for them.
-# Set the image, and the bucket below. Then:
+# Set the container's image, the bucket, and the ImageId. This prints the region's newest machine image with Docker and
+# NVIDIA's driver:
+#   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+#     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+# Then:
 #   ray up cluster/launcher.yaml
 #   ray exec cluster/launcher.yaml --tmux 'autotune --budget 24h --gpus 8 --address auto --data s3://my-bucket/corpus --storage s3://my-bucket/runs --resume-if-exists'
 cluster_name: autotune
@@ -26,6 +30,8 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.4xlarge
+      # Given none, Ray takes a machine image of Ubuntu 18.04 and CUDA 11.2, which is too old for torch.
+      ImageId: &machine_image ami-SET-ME
       # It holds the data's cache and three checkpoints.
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000}}]
   gpus:
@@ -34,6 +40,7 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: g6e.12xlarge  # 4 x L40S
+      ImageId: *machine_image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000}}]
 

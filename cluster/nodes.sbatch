@@ -4,12 +4,18 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# All of each node's memory, which --exclusive does not give.
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Only the command gets this, so Ray is still there for its last checkpoint.
 #SBATCH --signal=B:TERM@120
 set -euo pipefail
+
+# Tokens take about half the size of the text, which is more than most home folders allow. They are kept beside the
+# runs, so that the next job finds them.
+export AUTOTUNE_CACHE=${AUTOTUNE_CACHE:-$PWD/runs/cache}
 
 # Other users share these machines. The token lives in the job's environment alone.
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')

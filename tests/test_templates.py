@@ -64,7 +64,10 @@ def options_of(words):
 
 @pytest.mark.parametrize(("name", "gpus"), [("one_node", 8), ("nodes", 16)])
 def test_a_slurm_template_makes_a_valid_command_that_ends_inside_its_time_limit(tmp_path, name, gpus):
-    programs = {"autotune": 'printf "%s\\n" "$@"', "srun": f'echo "${{#RAY_AUTH_TOKEN}} $*" >>{tmp_path}/steps'}
+    programs = {
+        "autotune": 'printf "%s\\n" "$AUTOTUNE_CACHE" "$@"',
+        "srun": f'echo "${{#RAY_AUTH_TOKEN}} $*" >>{tmp_path}/steps',
+    }
     for program, text in programs.items():
         (tmp_path / program).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / program).chmod(0o755)
@@ -73,7 +76,11 @@ def test_a_slurm_template_makes_a_valid_command_that_ends_inside_its_time_limit(
         environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURMD_NODENAME": "127.0.0.1", **job}
         script = ROOT / f"cluster/{name}.sbatch"
         printed = subprocess.check_output(["bash", script, "my corpus"], env=environment, text=True)
-    options = options_of(printed.splitlines())
+    cache, *words = printed.splitlines()
+    options = options_of(words)
+    directives = re.findall(r"^#SBATCH (\S+)", script.read_text().partition("\nset ")[0], re.MULTILINE)
+    assert {"--mem=0", "--signal=B:TERM@120"} <= set(directives)
+    assert cache == str(Path.cwd() / "runs/cache")
     assert (options["data"], options["gpus"], options["resume_if_exists"]) == (["my corpus"], gpus, True)
     assert "--time=24:00:00" in script.read_text()
     assert parse_budget(options["budget"]).amount < 86400 - 120
@@ -87,6 +94,7 @@ def test_the_launchers_template_meets_rays_schema_and_its_command_parses():
     schema = Path(find_spec("ray").origin).with_name("autoscaler") / "ray-schema.json"
     jsonschema.validate(config := yaml.safe_load(text), json.loads(schema.read_text()))
     assert config["auth_mode"] == "token"
+    assert all(each["node_config"]["ImageId"].startswith("ami-") for each in config["available_node_types"].values())
     assert options_of(shlex.split(re.search(r"'autotune (.*)'", text)[1]))["address"] == "auto"
 
 
