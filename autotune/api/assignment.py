@@ -1,11 +1,11 @@
 """What a run is to train: a task, its data and model, and the space to search."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from autotune.api.corpus import choose_tokenizer_for, read_corpus, tokens_for
+from autotune.api.corpus import choose_tokenizer_for, portion_for, read_corpus, tokens_for
 from autotune.api.request import Allowances, PathLike
 from autotune.api.run import Run
 from autotune.core.errors import InputError
@@ -60,9 +60,18 @@ class Assignment:
     """Making one checks all that can be checked at once."""
 
     def __init__(
-        self, work: Work, request: Request, space: Space, allowances: Allowances, past: Past | None = None
+        self,
+        work: Work,
+        request: Request,
+        space: Space,
+        allowances: Allowances,
+        past: Past | None = None,
+        streamed: Mapping[str, str] | None = None,
     ) -> None:
-        """A resumed run keeps the tokenizer of its `past`, and needs the same data."""
+        """A resumed run keeps the tokenizer and the splits of its `past`, and needs the same data.
+
+        `streamed` is how much of its hub data sets a new run takes, where that is settled already.
+        """
         self._before = past.latest.get("data", {}) if past else {}
         self._work, self._space, self._allowances = work, space, allowances
         self._kind = kind = kind_of(work.name, request.model)
@@ -83,9 +92,10 @@ class Assignment:
             if not (past and "committed" in past.latest):  # after that, a run is worth more than the pins on its layout
                 first_system(request.devices, Dimensions(space, kind.traits, Rules()))
             kind.module.check(self.request)
-            self._corpus = read_corpus(request.sources, request.columns, allowances)
+            portion = self._portion = portion_for(allowances.main, request.devices, self._before, streamed or {})
+            corpus = self._corpus = read_corpus(request.sources, request.columns, allowances, portion)
             named = self._before.get("tokenizer", request.tokenizer)
-            self._tokenizer = choose_tokenizer_for(self._corpus, named, allowances, request.devices)
+            self._tokenizer = choose_tokenizer_for(corpus, named, allowances, request.devices, portion.is_format_1)
 
     @property
     def has_much_text(self) -> bool:
@@ -104,7 +114,7 @@ class Assignment:
         """Its first line of output says what the run works on, and with what."""
         request = self.request
         if self._kind.on_tokens:
-            with tokens_for(run, request.sources, self._corpus, self._tokenizer) as store:
+            with tokens_for(run, request.sources, self._corpus, self._tokenizer, self._portion.is_format_1) as store:
                 yield self._introduced(run, self._kind.module.open_subject(request, store))
             return
         run.ledger.enter("data")
@@ -137,7 +147,13 @@ class Assignment:
                 "The data has changed since the run began, so its trials and checkpoints no longer hold. "
                 "Put the data back as it was, or begin a new run."
             )
-        about = {"tokenizer": self.data(subject).tokenizer, "metric": vars(subject.metric), "unit": subject.unit}
+        about: dict[str, object] = {
+            "tokenizer": self.data(subject).tokenizer,
+            "metric": vars(subject.metric),
+            "unit": subject.unit,
+        }
+        if self._kind.on_tokens:
+            about |= {"held_out": self._portion.held_out, "streamed": self._corpus.streamed}
         run.ledger.journal.append("data", **marks, **about)
         run.measure_by(subject.metric, subject.unit)
         for note in subject.notes:
@@ -145,10 +161,12 @@ class Assignment:
         return subject
 
     def data(self, subject: Subject) -> Data:
-        request = self.request
-        tokenizer = self._tokenizer if self._kind.on_tokens else request.tokenizer
-        columns = dict(request.columns)
-        return Data(sources=request.sources, columns=columns, tokenizer=tokenizer, fingerprint=subject.fingerprint)
+        request, columns = self.request, dict(self.request.columns)
+        data = Data(sources=request.sources, columns=columns, fingerprint=subject.fingerprint)
+        if not self._kind.on_tokens:
+            return data.model_copy(update={"tokenizer": request.tokenizer})
+        taken = {"held_out": self._corpus.held_out, "streamed": self._corpus.streamed}
+        return data.model_copy(update={"tokenizer": self._tokenizer, **taken})
 
 
 def dimensions_for(run: Run, space: Space, subject: Subject) -> Dimensions:

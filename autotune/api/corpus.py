@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from autotune.api.request import Allowances
 from autotune.core.budget import Budget
-from autotune.core.devices import Devices
+from autotune.core.devices import Devices, Gpu
+from autotune.core.disks import shortage
 from autotune.core.units import format_count
 from autotune.cost.speed import nominal_flops_per_second
 from autotune.data.patience import Patience
+from autotune.data.portion import Portion, tokens_of
 from autotune.data.prepare import begin, prepared_tokenizer, require_tokenizer
 from autotune.data.sampling import POINT_BYTES, POINTS
 from autotune.data.sources import DEMO, Corpus, survey
@@ -21,20 +24,36 @@ from autotune.data.vocabulary import BYTES, check_tokenizer
 if TYPE_CHECKING:
     from autotune.api.run import Run
 
+ANY_GPU = Gpu("", "", 0, 0)
+"""Stands for one of a type that is not known yet."""
+
 _MOST_SHARE = 0.3
 _SLOW_TOKENIZER_BYTES_PER_CORE_SECOND = 1.5e6
 _MOST_TOKENIZING_SHARE = 0.15
 _LEAST_BPE_FLOPS = 2e11
 # Five times what suits a budget best, since the search may choose a smaller model.
 _MOST_TOKENS_PER_PARAM = 100
+_MOST_STREAMING_SHARE = 0.05
+# Tokens that may never be trained on take no more than this share of the free disk.
+_SPARE_DISK = 0.25
 
 
 def _patience(allowances: Allowances) -> Patience:
     return Patience(_MOST_SHARE * allowances.total.amount if allowances.total.is_time else None)
 
 
-def read_corpus(sources: tuple[str, ...], columns: Mapping[str, str], allowances: Allowances) -> Corpus:
-    corpus = survey(sources, _patience(allowances), columns)
+def portion_for(budget: Budget, devices: Devices, before: Mapping[str, Any], streamed: Mapping[str, str]) -> Portion:
+    """`before` is what a resumed run recorded of its data, and `streamed` what is settled already for a new one."""
+    if before:
+        return Portion(before.get("held_out"), before.get("streamed", {}))
+    seconds = _MOST_STREAMING_SHARE * budget.amount if budget.is_time else math.inf
+    return replace(Portion.for_budget(flops_of(budget, devices), seconds), streamed=dict(streamed))
+
+
+def read_corpus(
+    sources: tuple[str, ...], columns: Mapping[str, str], allowances: Allowances, portion: Portion | None = None
+) -> Corpus:
+    corpus = survey(sources, _patience(allowances), columns, portion)
     require_splittable(corpus)
     return corpus
 
@@ -52,12 +71,18 @@ def choose_tokenizer(flops: float, corpus_bytes: int) -> str:
     return f"bpe-{2 ** round(math.log2(wanted))}"
 
 
-def choose_tokenizer_for(corpus: Corpus, given: str | None, allowances: Allowances, devices: Devices) -> str:
+def usable_tokens(flops: float) -> float:
+    return tokens_of(flops, _MOST_TOKENS_PER_PARAM)
+
+
+def choose_tokenizer_for(
+    corpus: Corpus, given: str | None, allowances: Allowances, devices: Devices, as_format_1: bool = False
+) -> str:
     """The one given; else the one that `autotune prepare` used; else one that suits the budget."""
     budget, named = allowances.main, given if given is not None else prepared_tokenizer(corpus)
     require_tokenizer(corpus, named)
     if named is not None:
-        return check_tokenizer(named)
+        return check_tokenizer(named, as_format_1)
     awaited = POINTS * POINT_BYTES if corpus.is_large else corpus.size
     seconds = awaited / (devices.driver_cpus * _SLOW_TOKENIZER_BYTES_PER_CORE_SECOND)
     if budget.is_time and seconds > _MOST_TOKENIZING_SHARE * budget.amount:
@@ -74,7 +99,9 @@ def describe_corpus(sources: tuple[str, ...], corpus: Corpus) -> str:
 
 
 @contextmanager
-def tokens_for(run: "Run", sources: tuple[str, ...], corpus: Corpus, tokenizer: str) -> Iterator[TokenStore]:
+def tokens_for(
+    run: "Run", sources: tuple[str, ...], corpus: Corpus, tokenizer: str, as_format_1: bool = False
+) -> Iterator[TokenStore]:
     """Yields as soon as training can start. Its first line of output says what the run works on, and with what."""
     run.ledger.enter("data")
     run.display.say(
@@ -83,8 +110,11 @@ def tokens_for(run: "Run", sources: tuple[str, ...], corpus: Corpus, tokenizer: 
     )
     for note in corpus.notes:
         run.note(note)
-    store = begin(corpus, tokenizer, _patience(run.allowances))
-    usable = math.sqrt(_MOST_TOKENS_PER_PARAM * flops_of(run.allowances.main, run.devices) / 6)
+    store = begin(corpus, tokenizer, _patience(run.allowances), as_format_1)
+    usable = usable_tokens(flops_of(run.allowances.main, run.devices))
+    # Whether there is room for what the run does need is judged once it has a plan.
+    while usable > 1 and shortage(store.sizes_at(usable), _SPARE_DISK):
+        usable /= 2
     if not run.timed:
         store.wait_for(usable)
     _describe_tokens(run, corpus, store)

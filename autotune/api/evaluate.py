@@ -5,6 +5,7 @@ from pathlib import Path
 from autotune.api.request import Columns, PathLike, Paths, read_columns, read_sources
 from autotune.core.devices import find_devices
 from autotune.core.errors import InputError
+from autotune.data.portion import Portion
 from autotune.recipe.model import Recipe
 from autotune.space.reading import SpaceLike, read_space
 from autotune.tasks.base import Evaluation, Request
@@ -37,7 +38,8 @@ def evaluate(
     sources = recipe.data.sources if data is None and recipe else read_sources(data)
     named = read_columns(columns) or (recipe.data.columns if recipe else {})
     seq_len = recipe.seq_len if recipe and recipe.seq_len > 1 else None
-    request = Request(sources, named, recipe.model.name if recipe else None, None, seq_len, devices)
+    portion = Portion(recipe.data.held_out, recipe.data.streamed) if recipe else Portion()
+    request = Request(sources, named, recipe.model.name if recipe else None, None, seq_len, devices, portion)
 
     import torch
 

@@ -22,6 +22,7 @@ from autotune.core.layout import Layout
 from autotune.cost.flops import Workload
 from autotune.cost.layouts import Menu, Priced
 from autotune.data.locate import locate
+from autotune.data.portion import Portion
 from autotune.data.vocabulary import check_tokenizer
 from autotune.recipe.model import Data, Recipe
 from autotune.recipe.origin import Origin
@@ -33,6 +34,7 @@ from autotune.space.formula import Formula
 from autotune.space.reading import Assignments, SpaceLike, read_space
 from autotune.space.space import Space
 from autotune.tasks.base import ENDLESS, Request
+from autotune.tasks.catalogue import kind_of
 from autotune.tasks.outlines import sketch
 
 _BYTES_PER_TOKEN = 4
@@ -67,7 +69,7 @@ def plan(
     pinned, named = wanted.settings.get("seq_len"), None if tokenizer is None else check_tokenizer(str(tokenizer))
     seq_len = pinned if isinstance(pinned, int) else None
     request = Request(sources, read_columns(columns), read_model(model), named, seq_len, devices)
-    size = _bytes_in(sources) if sources else ENDLESS * _BYTES_PER_TOKEN
+    size = _bytes_in(str(task), request) if sources else ENDLESS * _BYTES_PER_TOKEN
     usual = choose_tokenizer(flops_of(allowances.main, devices), size)
     outline = sketch(str(task), request, max(2, size // _BYTES_PER_TOKEN), usual)
     described = Data(sources=sources, columns=dict(request.columns), tokenizer=outline.tokenizer or named)
@@ -126,8 +128,13 @@ def _recipe_file(out: PathLike | None) -> Path | None:
     return path
 
 
-def _bytes_in(sources: tuple[str, ...]) -> int:
-    return sum(file.stat().st_size for source in locate(sources) for files in source.splits.values() for file in files)
+def _bytes_in(task: str, request: Request) -> int:
+    """A hub data set that a run would stream is taken to be enough for any budget."""
+    portion = Portion(text_bytes=1) if kind_of(task, request.model).on_tokens else None
+    located = locate(request.sources, portion, request.columns.get("text"))
+    if any(source.set_aside for source in located):
+        return ENDLESS * _BYTES_PER_TOKEN
+    return sum(file.stat().st_size for source in located for files in source.splits.values() for file in files)
 
 
 def _priced(planner: Planner, recipe: Recipe) -> list[Priced]:

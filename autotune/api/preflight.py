@@ -10,14 +10,20 @@ from contextlib import suppress
 
 from autotune.api.run import Run
 from autotune.core.devices import Gpu
+from autotune.core.disks import Shortage, shortage
 from autotune.core.errors import InputError
+from autotune.core.files import files_in
 from autotune.core.hardware import GIB
-from autotune.core.host import Room, free_bytes
+from autotune.core.host import Room
 from autotune.core.units import format_duration
 from autotune.cost.flops import Workload
 from autotune.cost.memory import checkpoint_bytes, model_bytes
+from autotune.cost.speed import SpeedModel
+from autotune.tasks.base import Subject
 
 _LOGS_BYTES = 64 << 20
+# The final run has so many times the planned tokens prepared, in case it is faster than was measured.
+_TOKENS_MARGIN = 1.5
 _RAY_BYTES = 0.5 * GIB
 _WORKER_BYTES = {"cpu": 0.35 * GIB, "cuda": 1.5 * GIB}
 _NCCL_SHARED_BYTES = 256 << 20
@@ -67,15 +73,36 @@ def check_cards(run: Run, cards: Iterable[Gpu]) -> None:
             run.note(f"{in_use}, which may slow the run.")
 
 
-def check_disk(run: Run, workload: Workload | None) -> None:
+def check_disk(run: Run, workload: Workload | None, subject: Subject) -> None:
     """Two checkpoints are kept while a third is written. The workload is None if no model is to be trained."""
+    if run.resumption:
+        return
     each, model = (checkpoint_bytes(workload), model_bytes(workload.footprint)) if workload else (0.0, 0.0)
-    free, least, wanted = free_bytes(run.folder), *(_LOGS_BYTES + model + count * each for count in (2, 3))
-    short = f"The disk of {run.folder} has {_gib(free)} free, and checkpoints, model and logs need about {_gib(wanted)}"
-    if free < least and not run.resumption:
-        raise InputError(f"{short}. Free some, or give an --out on another disk.")
-    if free < wanted and not run.resumption:
-        run.note(f"{short}. Only one checkpoint may be kept at a time.")
+    cached = subject.sizes_at(_TOKENS_MARGIN * _tokens_trained(run, workload) if workload else 0.0)
+    least, wanted = ({**cached, run.folder: _LOGS_BYTES + model + count * each} for count in (2, 3))
+    shortages = {"": shortage(least)}
+    if run.cluster:
+        sent = {file: file.stat().st_size for path in subject.files() for file in files_in(path)}
+        shortages |= run.cluster.shortages(sent | least)
+    for machine, short in shortages.items():
+        if short:
+            for_data = short.places != [run.folder]
+            moved = ["set AUTOTUNE_CACHE to"] * for_data + ["give as --out"] * (run.folder in short.places)
+            raise InputError(
+                f"{_described(run, short, machine)}. Free some, or {' or '.join(moved)} a folder on another disk."
+            )
+    if short := shortage(wanted):
+        run.note(f"{_described(run, short)}. Only one checkpoint may be kept at a time.")
+
+
+def _tokens_trained(run: Run, workload: Workload) -> float:
+    step = SpeedModel(run.devices.hardware).step_seconds(workload) if run.timed else workload.step_flops
+    return run.allowances.main.amount / max(step, 1e-9) * workload.batch_tokens
+
+
+def _described(run: Run, short: Shortage, machine: str = "") -> str:
+    of_run = ["checkpoints, model and logs"] * (run.folder in short.places)
+    return short.describe(", ".join(["the data's files"] * (short.places != [run.folder]) + of_run), machine)
 
 
 def slurm_seconds_left() -> float:

@@ -1,5 +1,6 @@
 """Tokenises a corpus ahead of time, so that no run's budget goes on it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,11 +8,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from autotune.api.corpus import choose_tokenizer, describe_corpus, flops_of
+from autotune.api.corpus import ANY_GPU, choose_tokenizer, describe_corpus, flops_of, usable_tokens
 from autotune.api.request import BudgetLike, Columns, PathLike, Paths, read_columns, read_sources
 from autotune.core.budget import parse_budget
-from autotune.core.devices import Gpu, find_devices
+from autotune.core.devices import find_devices
+from autotune.core.disks import shortage
 from autotune.core.units import format_duration
+from autotune.data.cache import require_room
+from autotune.data.portion import Portion
 from autotune.data.prepare import begin, prepared_tokenizer, remember, require_tokenizer
 from autotune.data.shards import Progress
 from autotune.data.sources import Corpus, survey
@@ -19,7 +23,6 @@ from autotune.data.splits import require_splittable
 from autotune.data.vocabulary import check_tokenizer
 
 _USUAL_BUDGET = "1h"
-_ANY_GPU = Gpu("", "", 0, 0)
 _SECONDS_BETWEEN_REPORTS = 10.0
 
 
@@ -44,11 +47,12 @@ def prepare(
 ) -> Prepared:
     """Goes on from where an earlier call stopped. A later run on this data takes this tokenizer by default.
 
-    `budget` is that run's, and only sizes the vocabulary.
+    `budget` is that run's. It sizes the vocabulary, and what is streamed of a large hub data set.
     """
     console = Console(stderr=True, quiet=quiet, soft_wrap=True, markup=False, highlight=False, force_jupyter=False)
     flops, sources = _flops(_USUAL_BUDGET if budget is None else budget), read_sources(data)
-    corpus = survey(sources, columns=read_columns(columns))
+    portion = Portion(text_bytes=math.inf) if budget is None else Portion.for_budget(flops)
+    corpus = survey(sources, columns=read_columns(columns), portion=portion)
     require_splittable(corpus)
     named = str(tokenizer) if tokenizer is not None else prepared_tokenizer(corpus) if budget is None else None
     require_tokenizer(corpus, named)
@@ -56,15 +60,18 @@ def prepare(
     console.print(f"Preparing {describe_corpus(sources, corpus)}, with the tokenizer {name}.")
     store = begin(corpus, name)
     remember(corpus, store)
-    store.wait_for(on_progress=_reporter(corpus, console.print))
-    notes = (*corpus.notes, *store.notes())
+    tokens = usable_tokens(flops) if budget is not None and shortage(store.sizes_at(math.inf)) else math.inf
+    require_room(store.sizes_at(tokens), "the tokens")
+    store.wait_for(tokens, _reporter(corpus, console.print))
+    in_part = ["The disk has no room for all the tokens, so only those that the budget can use were written."]
+    notes = (*corpus.notes, *store.notes(), *in_part * (not store.is_whole))
     return Prepared(store.tokenizer, store.vocab_size, store.train_tokens, store.fingerprint, store.folder, notes)
 
 
 def _flops(given: BudgetLike) -> float:
     budget, devices = parse_budget(given), find_devices()
     if budget.unit == "gpu_hours":  # which say enough on a machine with no GPU
-        devices = replace(devices, gpus=(_ANY_GPU,))
+        devices = replace(devices, gpus=(ANY_GPU,))
     return flops_of(budget.on(len(devices.gpus)), devices)
 
 

@@ -4,7 +4,7 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -157,7 +157,10 @@ class Sitting:
                 raise RunError(f"Cannot read the run from {storage}: {error}. Try again when it is back.") from None
         return False
 
-    def devices(self, gpus: int | None, cpus: int | None, undivided: bool = False) -> Devices:
+    def devices(
+        self, gpus: int | None, cpus: int | None, undivided: bool, fetch: Callable[[int], Sequence[Path]]
+    ) -> Devices:
+        """On a cluster, `fetch` comes before any is claimed."""
         options = self.options
         if not (address := self.address):
             return replace(described_by(usable_devices(gpus, cpus), options["hardware"]), undivided=undivided)
@@ -168,7 +171,9 @@ class Sitting:
         self._stack.enter_context(joined_session(address))
         from autotune.cluster.joined import Cluster
 
-        self._cluster = Cluster(gpus, cpus, undivided, Timeouts.for_run(seconds).heartbeat, self._say)
+        self._cluster = Cluster(
+            gpus, cpus, undivided, Timeouts.for_run(seconds).heartbeat, self._say, fetch, time.monotonic() + seconds / 2
+        )
         self._stack.callback(self._cluster.close)
         return described_by(self._cluster.gather(for_all, for_any), options["hardware"])
 

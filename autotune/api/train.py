@@ -7,6 +7,7 @@ from typing import Any
 from autotune.api.assignment import Assignment, Work, dimensions_for
 from autotune.api.commitment import commit
 from autotune.api.endings import without_workers
+from autotune.api.fetching import Fetching
 from autotune.api.final import FinalRun
 from autotune.api.preflight import check_cards, check_disk, check_machines
 from autotune.api.request import (
@@ -87,14 +88,20 @@ def train_in(sitting: Sitting) -> Result:
     sitting.options.update(recipe=given, budget=given.budget if asked.budget is None else asked.budget)
     work = _work(given, asked.task, asked.trainable, asked.metric)
     pinned = read_space(None, asked.set, given.parameters)
-    devices, same_devices = _devices(given, sitting)
-    allowances, named = sitting.allowances(devices), read_columns(asked.columns)
     sources = given.data.sources if asked.data is None else read_sources(asked.data)
+    columns = read_columns(asked.columns) or given.data.columns
+    fetching = Fetching(sitting, work.name, given.model.name, sources, columns)
+    if parse_budget(sitting.options["budget"]) == parse_budget(given.budget):
+        fetching.streamed |= given.data.streamed
+    devices, same_devices = _devices(given, sitting, fetching)
+    allowances = sitting.allowances(devices)
     seq_len = given.seq_len if given.seq_len > 1 else None
-    request = Request(sources, named or given.data.columns, given.model.name, given.data.tokenizer, seq_len, devices)
+    request = Request(sources, columns, given.model.name, given.data.tokenizer, seq_len, devices)
     past = sitting.past
     is_committed = bool(past and "committed" in past.latest)
-    assignment = Assignment(work, request, _keeping(given, pinned, scale_too=False), allowances, past)
+    assignment = Assignment(
+        work, request, _keeping(given, pinned, scale_too=False), allowances, past, fetching.streamed
+    )
     run = sitting.run(allowances, devices)
 
     def planned(subject: Subject, changed: list[str]) -> Planner:
@@ -104,7 +111,7 @@ def train_in(sitting: Sitting) -> Result:
         if "params" in kept.pins and not subject.admits(given.model):
             planner.sizes.insert(0, given.model)  # it may have been edited to a size off the dial
         guess = planner.check(allowances.main.amount)
-        check_disk(run, guess if "trainer" in subject.traits else None)
+        check_disk(run, guess if "trainer" in subject.traits else None, subject)
         return planner
 
     def carry_out() -> None:
@@ -121,7 +128,7 @@ def train_in(sitting: Sitting) -> Result:
             first = [planned(subject, changed)] if changed else []
             if not changed and not is_committed:
                 final = _as_it_stands(run, given.replace(data=assignment.data(subject)), subject)
-                check_disk(run, Workload.of(final, subject) if "trainer" in subject.traits else None)
+                check_disk(run, Workload.of(final, subject) if "trainer" in subject.traits else None, subject)
                 commit(run, final, subject, run.ledger.left)
             with run.workers(subject) as pool:
                 run.wait_for(pool)
@@ -150,13 +157,13 @@ def _work(recipe: Recipe, task: TaskLike | PathLike | None, trainable: Trainable
     return work
 
 
-def _devices(recipe: Recipe, sitting: Sitting) -> tuple[Devices, bool]:
+def _devices(recipe: Recipe, sitting: Sitting, fetching: Fetching) -> tuple[Devices, bool]:
     """The devices to use, and whether they are the recipe's own. Unless told otherwise, they are."""
     layout, gpus, cpus = recipe.layout, sitting.options["gpus"], sitting.options["cpus"]
     on_gpus, is_loop = layout.device == "cuda", kind_of(recipe.task, None) is LOOP
     if sitting.address and gpus is None and cpus is None:
         gpus, cpus = (layout.ranks, None) if on_gpus else (0, layout.ranks * layout.threads)
-    devices = sitting.devices(0 if gpus is None and not on_gpus else gpus, cpus, undivided=is_loop)
+    devices = sitting.devices(0 if gpus is None and not on_gpus else gpus, cpus, is_loop, fetching)
     if on_gpus and gpus is None and not devices.gpus:
         raise InputError(
             f"This recipe needs {layout.ranks} GPU(s), and this machine has none. Pass --gpus 0 to rescale it for CPUs."

@@ -13,6 +13,7 @@ from autotune.api import outlook
 from autotune.api.assignment import Assignment, Work, dimensions_for
 from autotune.api.commitment import commit, committed
 from autotune.api.endings import without_workers
+from autotune.api.fetching import Fetching
 from autotune.api.final import FinalRun
 from autotune.api.head_start import HeadStart
 from autotune.api.preflight import check_cards, check_disk, check_machines
@@ -121,11 +122,12 @@ def tune_in(sitting: Sitting) -> Result:
     wanted |= Space() if given.max_params is None else Space(max_params=given.max_params)
     head_start = HeadStart.read(given.from_, given.deepspeed, work.name, sitting.past)
     callbacks = read_callbacks(given.callbacks)
-    devices = sitting.devices(given.gpus, given.cpus, undivided=given.trainable is not None)
+    sources, columns, model = read_sources(given.data), read_columns(given.columns), read_model(given.model)
+    fetching = Fetching(sitting, work.name, model, sources, columns)
+    devices = sitting.devices(given.gpus, given.cpus, given.trainable is not None, fetching)
     allowances, tokenizer = sitting.allowances(devices), None if given.tokenizer is None else str(given.tokenizer)
-    sources, columns = read_sources(given.data), read_columns(given.columns)
-    request = Request(sources, columns, read_model(given.model), tokenizer, None, devices)
-    assignment = Assignment(work, request, wanted, allowances, sitting.past)
+    request = Request(sources, columns, model, tokenizer, None, devices)
+    assignment = Assignment(work, request, wanted, allowances, sitting.past, fetching.streamed)
     run, trains = sitting.run(allowances, devices), not given.no_train
 
     def planned(subject: Subject) -> Planner:
@@ -134,7 +136,7 @@ def tune_in(sitting: Sitting) -> Result:
         head_start.offer(run, planner)
         warn_of_space(run, planner)
         guess = planner.check(allowances.main.amount)
-        check_disk(run, guess if trains and "trainer" in subject.traits else None)
+        check_disk(run, guess if trains and "trainer" in subject.traits else None, subject)
         return planner
 
     def carry_out() -> None:

@@ -4,6 +4,7 @@ Each worker's place is a placement group of its own. One that is waiting makes a
 node is lost waits again, so the run grows back when a node returns.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from threading import TIMEOUT_MAX, RLock
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -19,8 +21,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from autotune.cluster import agent, ray_private
 from autotune.cluster.node import Node, NodeLost, in_background
 from autotune.cluster.site import Seat, Site
-from autotune.cluster.wishes import pretends, wish_for
+from autotune.cluster.wishes import Wish, pretends, wish_for
 from autotune.core.devices import Devices
+from autotune.core.disks import Shortage, Sizes, shortage
 from autotune.core.errors import InputError, RunError
 from autotune.core.host import Room, version_changes, versions
 from autotune.core.units import format_duration
@@ -30,12 +33,47 @@ _QUIET_SECONDS, _REMINDER_SECONDS = 8.0, 60.0
 _TIDYING_SECONDS = 0.3
 
 
+def _alive() -> dict[str, dict[str, Any]]:
+    return {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+
+
+def _send_ahead(paths: Sequence[Path], wish: Wish, patience: float, say: Callable[[str], None], until: float) -> None:
+    """To all the nodes that have room for the run now, at once. One that fails is judged when it is claimed."""
+    nodes = [Node(about, patience) for name, about in _alive().items() if name in wish.nodes]
+    try:
+        begun = [in_background(partial(node.deliver, paths)) for node in nodes]
+        if wait(begun, _QUIET_SECONDS).not_done:
+            say("Sending the data to the cluster's nodes. Their devices are claimed after that.")
+            wait(begun, max(0.0, min(until - time.monotonic(), TIMEOUT_MAX)))
+    finally:
+        for node in nodes:
+            node.close()
+
+
 class Cluster(Site):
     def __init__(
-        self, gpus: int | None, cpus: int | None, undivided: bool, patience: float, say: Callable[[str], None]
+        self,
+        gpus: int | None,
+        cpus: int | None,
+        undivided: bool,
+        patience: float,
+        say: Callable[[str], None],
+        fetch: Callable[[int], Sequence[Path]] = lambda _: (),
+        until: float = math.inf,
     ):
-        total = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
-        self._wish = wish_for(gpus, cpus, undivided, total, ray_private.free_resources())
+        """Nothing is claimed until `fetch`, given the number of GPUs, has ended and its files are on the nodes.
+
+        Sending them is given up at `until`, on the monotonic clock.
+        """
+
+        def wish() -> Wish:
+            total = {name: each["Resources"] for name, each in _alive().items()}
+            return wish_for(gpus, cpus, undivided, total, ray_private.free_resources())
+
+        first = wish()
+        if paths := fetch(len(first.nodes) * first.each * (first.resource == "GPU")):
+            _send_ahead(paths, wish(), patience, say, until)
+        self._wish = wish()  # other work may have come or gone meanwhile
         self._groups = [ray_private.reserve(self._wish.bundle, near) for near in self._wish.nodes]
         self.size, self.say = len(self._groups), say
         self._undivided, self._patience, self._versions = undivided, patience, versions()
@@ -98,6 +136,12 @@ class Cluster(Site):
             f"node {node.name}": (node.facts.result().room, each) for node, each in counts.items() if node.facts.done()
         }
 
+    def shortages(self, sizes: Sizes) -> dict[str, Shortage | None]:
+        """Of the other nodes' disks. One that is lost meanwhile is passed over."""
+        nodes = {self._nodes[seat.node] for seat in self.seats().values()}
+        asked = {node: in_background(partial(node.ask, shortage, sizes)) for node in nodes if not node.is_here}
+        return {f"node {node.name}": answer.result() for node, answer in asked.items() if not answer.exception()}
+
     def _threads(self, node: Node) -> int:
         if self._wish.resource == "CPU":
             return self._wish.each
@@ -117,7 +161,7 @@ class Cluster(Site):
         for name in self._nodes.keys() - set(placed.values()):
             self._nodes.pop(name).close()
         if new := set(placed.values()) - self._nodes.keys() - self._unfit.keys():
-            alive = {each["NodeID"][:12]: each for each in ray.nodes() if each["Alive"]}
+            alive = {name[:12]: each for name, each in _alive().items()}
             self._nodes |= {name: Node(alive[name], self._patience) for name in new & alive.keys()}
         seats = {name: self._seat_on(name, node) for name, node in list(self._nodes.items())}
         return {

@@ -16,12 +16,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from autotune.cluster import agent
 from autotune.cluster.agent import Agent, Chunk, Facts
+from autotune.core.disks import shortage
 from autotune.core.errors import InputError
 from autotune.core.files import files_in, glance
-from autotune.data.cache import cache_folder
+from autotune.data.cache import PROGRESS_FILE, cache_folder
 
 _FILES_AT_ONCE = 2000
-_THREADS = 6
+_STREAMS = 4
+_THREADS = 6 + _STREAMS
 _LONGEST_START, _LEAST_CALL_SECONDS = 180.0, 10.0
 _ANSWERS_WITHIN = 5.0
 
@@ -84,19 +86,33 @@ class Node:
         return time.monotonic() - self._question[1] < _ANSWERS_WITHIN
 
     def deliver(self, paths: Sequence[Path]) -> None:
-        """Nothing is overwritten. The cache names its folders by their content, so what is there already will do."""
+        """Nothing is overwritten. The cache names what it prepares by its content, so what is there will do."""
         if self.is_here:
             return
-        files, cache = [file for path in paths for file in files_in(path)], cache_folder("")
+        files, lacking = [file for path in paths for file in files_in(path)], []
+        cache, fetched = cache_folder(""), cache_folder("remote")
         for first in range(0, len(files), _FILES_AT_ONCE):
             some = files[first : first + _FILES_AT_ONCE]
-            glances = {file: None if file.is_relative_to(cache) else glance(file) for file in some}
-            lacking, different = self.ask(agent.compare, glances, within=_LONGEST_START)
+            prepared = {file for file in some if file.is_relative_to(cache) and not file.is_relative_to(fetched)}
+            glances = {file: None if file in prepared else glance(file) for file in some}
+            absent, different = self.ask(agent.compare, glances, within=_LONGEST_START)
             if different:
                 raise InputError(f"Node {self.name} has another {different[0]} than the driver. Remove or update it.")
-            token = secrets.token_hex(4)
-            for batch in _batches(lacking, agent.read_batch):
-                self.ask(agent.write_batch, batch, token)
+            lacking += absent
+        if lacking and (short := self.ask(shortage, {file: file.stat().st_size for file in lacking})):
+            raise InputError(
+                f"{short.describe('the files that it lacks', f'node {self.name}')}. Give it a larger disk."
+            )
+        # The count of the tokens that are ready goes first, so that a copy never claims more than it has.
+        self._send([file for file in lacking if file.name == PROGRESS_FILE])
+        rest = [file for file in lacking if file.name != PROGRESS_FILE]
+        for sending in [in_background(partial(self._send, rest[first::_STREAMS])) for first in range(_STREAMS)]:
+            sending.result()
+
+    def _send(self, files: list[Path]) -> None:
+        token = secrets.token_hex(4)
+        for batch in _batches(files, agent.read_batch):
+            self.ask(agent.write_batch, batch, token)
 
     def bring(self, path: Path) -> None:
         """A folder that is not here yet appears whole, or not at all."""

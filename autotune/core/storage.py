@@ -5,6 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -14,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from autotune.core.errors import InputError
 from autotune.core.files import is_plain_name, replacing
 
-_CHUNK = 8 << 20
+_CHUNK, _RANGES_AT_ONCE = 8 << 20, 4
 _OF_A_URI = "%/:?=&@+[]"
 # pyarrow would go on trying a dead server for minutes; whoever calls tries again later.
 _S3_PATIENCE = {"connect_timeout": 5.0, "request_timeout": 30.0}
@@ -142,11 +143,16 @@ class Storage:
         system, place = self._place(name)
         file.parent.mkdir(parents=True, exist_ok=True)
         with (
-            system.open_input_stream(place, compression=None) as source,
+            system.open_input_file(place) as source,
             replacing(file) as partial,
             partial.open("wb") as target,
+            ThreadPoolExecutor(_RANGES_AT_ONCE) as threads,
         ):
-            shutil.copyfileobj(source, target, _CHUNK)
+            # An object store gives each request only a part of the bandwidth.
+            size, stride = source.size(), _RANGES_AT_ONCE * _CHUNK
+            for first in range(0, size, stride):
+                starts = range(first, min(size, first + stride), _CHUNK)
+                target.writelines(threads.map(lambda at: source.read_at(min(_CHUNK, size - at), at), starts))
 
     def remove(self, name: str) -> None:
         """A folder's name ends with a slash."""

@@ -3,7 +3,15 @@
 import os
 from pathlib import Path
 
+from autotune.core.disks import Sizes, shortage
 from autotune.core.errors import InputError
+
+PROGRESS_FILE = "progress.json"
+
+
+def require_room(sizes: Sizes, what: str) -> None:
+    if short := shortage(sizes):
+        raise InputError(f"{short.describe(what)}. Free some, or set AUTOTUNE_CACHE to a folder on another disk.")
 
 
 def cache_folder(name: str) -> Path:

@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any
 
+from autotune.data.blocks import BLOCK_BYTES
+from autotune.data.portion import MOST_HELD_OUT
 from autotune.data.sampling import POINTS
 from autotune.data.spans import Span
 from autotune.data.token_files import Stretch
 
 BYTES_PER_TOKEN = 4
 """A guess, for decisions that come before there is a tokenizer."""
+
+BLOCKS_PER_HELD_OUT = 100
 
 _FEWEST_POINTS = 32
 
@@ -23,6 +27,8 @@ class Strand:
     weight: float | None
     spans: tuple[Span, ...] = ()
     stretches: tuple[Stretch, ...] = ()
+    set_aside: dict[str, tuple[Span, ...]] = field(default_factory=dict)
+    """Of a streamed data set, the held-out splits. They were parted from the rest as it came."""
 
     @property
     def size(self) -> int:
@@ -41,6 +47,10 @@ class Corpus:
     cache_key: str = ""
     """Changes if any text may have, and not with the weights."""
     notes: tuple[str, ...] = ()
+    held_out: int | None = None
+    """How many times the least held-out text is scored. None if no more than the least is kept from training."""
+    streamed: dict[str, str] = field(default_factory=dict)
+    """What was taken of each streamed data set."""
 
     @property
     def size(self) -> int:
@@ -50,6 +60,7 @@ class Corpus:
     @property
     def files(self) -> list[str]:
         texts = [span.file for strand in (*self.strands, *self.own.values()) for span in strand.spans]
+        texts += [span.file for strand in self.strands for spans in strand.set_aside.values() for span in spans]
         return list(dict.fromkeys(texts + self.token_files))
 
     @property
@@ -61,13 +72,22 @@ class Corpus:
         """At how many places each strand is sampled and held out."""
         return max(_FEWEST_POINTS, POINTS // len(self.strands))
 
+    def growth(self, strand: Strand) -> int:
+        """How many times the least held-out text it keeps from training, whatever the budget.
+
+        The least is 1% of a strand, up to a block at each point. From there on it grows as the root of the size.
+        """
+        ratio = strand.size / (BLOCKS_PER_HELD_OUT * self.points * BLOCK_BYTES)
+        return 1 if self.held_out is None or strand.set_aside else min(MOST_HELD_OUT, max(1, round(ratio**0.5)))
+
     def to_json(self) -> str:
         return json.dumps(self, default=vars)
 
     @classmethod
     def from_json(cls, text: str) -> "Corpus":
-        def strand(name: str, weight: float | None, spans: list[Any], stretches: list[Any]) -> Strand:
-            return Strand(name, weight, tuple(starmap(Span, spans)), tuple(starmap(Stretch, stretches)))
+        def strand(name: str, weight: float | None, spans: Any, stretches: Any, set_aside: Any = ()) -> Strand:
+            aside = {split: tuple(starmap(Span, each)) for split, each in dict(set_aside).items()}
+            return Strand(name, weight, tuple(starmap(Span, spans)), tuple(starmap(Stretch, stretches)), aside)
 
         saved = json.loads(text)
         strands = tuple(strand(**each) for each in saved.pop("strands"))

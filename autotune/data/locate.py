@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,9 @@ from autotune.core.errors import InputError
 from autotune.core.extras import require
 from autotune.core.storage import is_uri
 from autotune.core.textfile import format_suffix, read_json
+from autotune.data.portion import Portion
 from autotune.data.remote import fetched
+from autotune.data.streaming import Streamed, stream
 
 SPLITS = ("train", "validation", "test")
 _SPLIT_WORDS = {
@@ -37,6 +39,10 @@ class Source:
     splits: Splits
     """`train`, and `validation` or `test` if the user brought them."""
     notes: tuple[str, ...] = ()
+    set_aside: Splits = field(default_factory=dict)
+    """Of a streamed data set, what was parted from its training split to be held out."""
+    streamed: dict[str, str] = field(default_factory=dict)
+    """By name, what was taken of each streamed data set among its splits."""
 
 
 class _Given(NamedTuple):
@@ -53,8 +59,11 @@ def normalise_source(text: str) -> str:
     return f"{f'{split}=' if split else ''}{place}{f':{weight}' if weight else ''}"
 
 
-def locate(sources: Sequence[str]) -> list[Source]:
-    """One for each value that has training data. A `validation=` or `test=` value joins the one before it."""
+def locate(sources: Sequence[str], portion: Portion | None = None, column: str | None = None) -> list[Source]:
+    """One for each value that has training data. A `validation=` or `test=` value joins the one before it.
+
+    With a `portion`, only so much is taken of a large hub data set, and only its text.
+    """
     given = [_parse(text) for text in sources]
     trained = [each for each in given if _is_trained(each)]
     if given and not trained:
@@ -62,7 +71,7 @@ def locate(sources: Sequence[str]) -> list[Source]:
     if len({each.weight is None for each in trained}) > 1:
         bare = next(each.place for each in trained if each.weight is None)
         raise InputError(f"--data {bare} has no weight, and others do. Give every source one, as in {bare}:1.")
-    located = [_source(each) for each in trained]
+    located = [_source(each, portion, column) for each in trained]
     before = 0
     for each in given:
         if _is_trained(each):
@@ -71,18 +80,27 @@ def locate(sources: Sequence[str]) -> list[Source]:
         if each.weight:
             raise InputError(f"--data {each.split}={each.place} is not trained on, so remove its :{each.weight}.")
         index, split = max(0, before - 1), _SPLIT_WORDS[str(each.split)]
-        own, held = located[index], _source(each)
+        own, held = (
+            located[index],
+            _source(each, portion and replace(portion, text_bytes=portion.text_bytes and 1), column),
+        )
         files = _unique([*own.splits.get(split, ()), *held.splits[split]])
-        located[index] = replace(own, splits={**own.splits, split: files}, notes=own.notes + held.notes)
+        notes, streamed = own.notes + held.notes, held.streamed | own.streamed
+        located[index] = replace(own, splits={**own.splits, split: files}, notes=notes, streamed=streamed)
     held_out = {file.resolve() for each in located for split in SPLITS[1:] for file in each.splits.get(split, ())}
     return [_without(each, held_out, several=len(located) > 1) for each in located]
 
 
 def local_files(sources: Sequence[str]) -> list[Path]:
     """Those of this machine that the values name, whatever their part."""
-    places = [each.place for each in map(_parse, sources) if not _is_hub_name(each.place) and not is_uri(each.place)]
+    places = [_parse(each).place for each in sources if not is_remote(each)]
     matches = (match for place in places for match in ([place] if _exists(place) else glob.glob(place, recursive=True)))  # noqa: PTH207
     return list(_unique(file for match in matches for file in files_under(Path(match))))
+
+
+def is_remote(source: str) -> bool:
+    place = _parse(source).place
+    return _is_hub_name(place) or is_uri(place)
 
 
 def files_under(path: Path) -> list[Path]:
@@ -154,21 +172,27 @@ def _is_hub_name(place: str) -> bool:
     return match is not None and not _exists(match["owner"]) and not _FILE_SUFFIX.search(place)
 
 
-def _source(given: _Given) -> Source:
-    local = str(fetched(given.place)) if is_uri(given.place) else given.place
-    splits, left_out = _hub_files(given.place) if _is_hub_name(given.place) else _local_files(local)
+def _source(given: _Given, portion: Portion | None, column: str | None) -> Source:
+    streamed = None
+    if _is_hub_name(given.place):
+        splits, left_out, streamed = _hub_files(given.place, portion, column)
+    else:
+        splits, left_out = _local_files(str(fetched(given.place)) if is_uri(given.place) else given.place)
     if given.split:
         split = _SPLIT_WORDS[given.split]
         splits = {split: splits.get(split) or tuple(file for files in splits.values() for file in files)}
     elif "train" not in splits:
         raise InputError(f"--data {given.place} has no training split. Save the one you want, and give its folder.")
-    notes = []
+    notes = [streamed.note] if streamed and _is_trained(given) else []
     if len(splits) > 1:
         notes.append(f"{given.place} has its own splits: {', '.join(splits)}.")
     if left_out:
         names = ", ".join(left_out[:3]) + (", ..." if len(left_out) > 3 else "")
         notes.append(f"Left out {len(left_out)} item(s) in {given.place} that belong to no split: {names}.")
-    return Source(given.place, float(given.weight) if given.weight else None, splits, tuple(notes))
+    source = Source(given.place, float(given.weight) if given.weight else None, splits, tuple(notes))
+    return (
+        replace(source, set_aside=streamed.set_aside, streamed={given.place: streamed.extent}) if streamed else source
+    )
 
 
 def _local_files(place: str) -> tuple[Splits, list[str]]:
@@ -203,24 +227,30 @@ def _are_splits(by_split: dict[str | None, list[Path]]) -> bool:
     return alike <= (len(by_split["train"]) + held_out if held_out else 0)
 
 
-def _hub_files(place: str) -> tuple[Splits, list[str]]:
+def _hub_files(place: str, portion: Portion | None, column: str | None) -> tuple[Splits, list[str], Streamed | None]:
     require("datasets", f"--data {place} is no file or folder here, and reading it from the hub")
     import datasets
 
     name, _, subset = place.partition("#")
     try:
-        parts = datasets.load_dataset(name, subset or None)
+        may_stream = portion and (portion.text_bytes is not None or place in portion.streamed)
+        streamed = stream(place, column, portion, split_named) if portion and may_stream else None
+        whole = {} if streamed else datasets.load_dataset(name, subset or None)
+    except InputError:
+        raise
     except Exception as error:  # the library, the hub's client and the network each have their own kinds
         raise InputError(
             f"--data {place}: no such file or folder, and the hub gave no such data set "
             f"({' '.join(str(error).split())[:300]}). Check the path; name a subset as {name}#SUBSET; "
             "for a gated data set, run `hf auth login`."
         ) from None
+    downloaded = {part: tuple(Path(entry["filename"]) for entry in rows.cache_files) for part, rows in whole.items()}
+    parts = streamed.parts if streamed else downloaded
     splits: Splits = {}
-    for part, rows in parts.items():
+    for part, files in parts.items():
         if split := split_named(part):
-            splits[split] = (*splits.get(split, ()), *(Path(entry["filename"]) for entry in rows.cache_files))
-    return splits, [part for part in parts if not split_named(part)]
+            splits[split] = (*splits.get(split, ()), *files)
+    return splits, [part for part in parts if not split_named(part)], streamed
 
 
 def _unique(files: Iterable[Path]) -> tuple[Path, ...]:

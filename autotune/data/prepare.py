@@ -14,14 +14,14 @@ from autotune.core.errors import InputError
 from autotune.core.files import write_atomically
 from autotune.data.cache import cache_folder
 from autotune.data.corpus import Corpus
-from autotune.data.encoding import batched, encode_blocks, overlapped, training_ids
+from autotune.data.encoding import Encoded, batched, encode_blocks, overlapped, training_ids
 from autotune.data.omissions import tallied
 from autotune.data.order import even_sample
 from autotune.data.patience import ENDLESS, Patience
 from autotune.data.sampling import POINT_BYTES, probe
-from autotune.data.shards import CORPUS_FILE, Progress, Written, duplicates_in, train_file
+from autotune.data.shards import CORPUS_FILE, Progress, Written, duplicates_in, train_file, vocabulary_in
 from autotune.data.sources import LARGEST_SMALL_CORPUS
-from autotune.data.splits import HELD_OUT, Block, Deal, deal, require_splittable
+from autotune.data.splits import HELD_OUT, Block, Deal, deal, require_splittable, reserve_bytes
 from autotune.data.token_files import Tape
 from autotune.data.tokens import TokenStore
 from autotune.data.vocabulary import (
@@ -34,7 +34,7 @@ from autotune.data.vocabulary import (
     recipe_name,
 )
 
-__all__ = ["begin", "encode_blocks", "prepare", "prepared_tokenizer", "remember", "require_tokenizer"]
+__all__ = ["begin", "encode_blocks", "prepare", "prepared_store", "prepared_tokenizer", "remember", "require_tokenizer"]
 
 _CACHE_FORMAT = 3
 _SAMPLE_BYTES_PER_ENTRY = 1000
@@ -49,16 +49,18 @@ def prepare(corpus: Corpus, tokenizer: str, patience: Patience = ENDLESS) -> Tok
     return store
 
 
-def begin(corpus: Corpus, tokenizer: str, patience: Patience = ENDLESS) -> TokenStore:
+def begin(corpus: Corpus, tokenizer: str, patience: Patience = ENDLESS, as_format_1: bool = False) -> TokenStore:
     """Returns when training can start: with all of a small corpus, or a large one's held-out splits and a sample."""
     require_splittable(corpus)
     require_tokenizer(corpus, tokenizer)
     size = bpe_size(tokenizer)
-    given = None if size else byte_vocabulary() if tokenizer == BYTES else load_vocabulary(tokenizer)
+    given = None if size else byte_vocabulary() if tokenizer == BYTES else load_vocabulary(tokenizer, as_format_1)
     identity = f"{given.end_id} {given.tokenizer.to_str()}" if given else tokenizer
+    identity += " with a reserve" * bool(corpus.held_out)
     home = cache_folder("tokens") / f"{corpus.cache_key}-{_short_hash(f'{_CACHE_FORMAT} {identity}')}"
     try:
         with FileLock(f"{home}.lock", timeout=patience.seconds or -1):
+            dealt = None
             if not _is_sound(home):
                 shutil.rmtree(home, ignore_errors=True)
                 home.mkdir()
@@ -66,7 +68,7 @@ def begin(corpus: Corpus, tokenizer: str, patience: Patience = ENDLESS) -> Token
                 _require_every_split(corpus, dealt)
                 vocabulary = given or _learn(corpus, dealt, size or 0, patience)
                 _write(corpus, dealt, vocabulary, home, patience.follow("Tokenising this data"))
-            return TokenStore(_mix_folder(home, corpus, recipe_name(tokenizer)))
+            return TokenStore(_mix_folder(home, corpus, recipe_name(tokenizer), dealt))
     except Timeout:
         raise InputError("Another run is still tokenising this data. Try again when it has finished.") from None
 
@@ -85,12 +87,17 @@ def remember(corpus: Corpus, store: TokenStore) -> None:
 
 
 def prepared_tokenizer(corpus: Corpus) -> str | None:
-    """The one that `remember` was last given, while it and its tokens are still there."""
+    """That of the prepared store, while it is still there."""
+    name = store.tokenizer if (store := prepared_store(corpus)) else None
+    return None if name and Path(name).is_absolute() and not Path(name).exists() else name
+
+
+def prepared_store(corpus: Corpus) -> TokenStore | None:
+    """The one that `remember` was last given, while its tokens are still there."""
     try:
-        name = TokenStore(cache_folder("tokens") / _default_file(corpus).read_text()).tokenizer
+        return TokenStore(cache_folder("tokens") / _default_file(corpus).read_text())
     except (OSError, ValueError):
         return None
-    return None if Path(name).is_absolute() and not Path(name).exists() else name
 
 
 def _default_file(corpus: Corpus) -> Path:
@@ -115,20 +122,29 @@ def _is_sound(home: Path) -> bool:
     return whole and (home / "tokenizer.json").exists()
 
 
-def _mix_folder(home: Path, corpus: Corpus, tokenizer: str) -> Path:
-    """What can change while the tokens stay the same: weights, paths, and the tokenizer's name."""
+def _mix_folder(home: Path, corpus: Corpus, tokenizer: str, dealt: Deal | None) -> Path:
+    """What can change while the training tokens stay the same: weights, paths, the tokenizer's name, what is scored."""
     weights = [strand.weight for strand in corpus.strands]
-    mix = json.dumps({"tokenizer": tokenizer, "fingerprint": corpus.fingerprint, "weights": weights})
-    to_read = corpus.to_json() if corpus.is_large else ""
-    folder = home / f"mix-{_short_hash(mix + to_read)}"
+    mix: dict[str, Any] = {"tokenizer": tokenizer, "fingerprint": corpus.fingerprint, "weights": weights}
+    to_read, multiple = corpus.to_json() if corpus.is_large else "", corpus.held_out or 1
+    folder = home / f"mix-{_short_hash(f'{json.dumps(mix)}{to_read}{multiple}')}"
     if not (folder / "mix.json").exists():
         folder.mkdir(exist_ok=True)
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(home / name, folder / name)
         if to_read:
             (folder / CORPUS_FILE).write_text(to_read)
-        write_atomically(folder / "mix.json", mix)
+        if multiple > 1:
+            dealt, (vocabulary, dtype) = dealt or deal(corpus), vocabulary_in(home)
+            held = {split: list(encode_blocks(dealt.reserved(split, multiple), vocabulary)) for split in HELD_OUT}
+            mix["held_out"] = {split: _write_split(folder, split, each, dtype) for split, each in held.items() if each}
+        write_atomically(folder / "mix.json", json.dumps(mix))
     return folder
+
+
+def _write_split(folder: Path, split: str, pieces: list[Encoded], dtype: np.dtype[Any]) -> dict[str, Any]:
+    np.concatenate([ids for _, ids in pieces]).astype(dtype).tofile(folder / f"{split}.bin")
+    return {"bytes": sum(len(block.text) for block, _ in pieces), "block_tokens": [len(ids) for _, ids in pieces]}
 
 
 def _require_every_split(corpus: Corpus, dealt: Deal) -> None:
@@ -146,7 +162,9 @@ def _learn(corpus: Corpus, dealt: Deal, size: int, patience: Patience) -> Vocabu
     blocks = list(dealt.blocks())
     if corpus.is_large and (point_bytes := wanted // (corpus.points * len(corpus.strands))) > POINT_BYTES:
         held = {block.text for block in blocks if block.split != "train"}
-        items = (item for strand in corpus.strands for item in probe(strand.spans, corpus.points, point_bytes))
+        held |= {block.text for _, block in dealt.reserve}
+        reaches = ((strand, point_bytes + reserve_bytes(corpus, strand)) for strand in corpus.strands)
+        items = (item for strand, reach in reaches for item in probe(strand.spans, corpus.points, reach))
         blocks = [block for block in dealt.for_training(items) if block.text not in held]
     every = max(1, sum(len(block.text) for block in blocks) // wanted)
     sample = [block.text for block in blocks if block.split == "train"][::every]
@@ -193,7 +211,6 @@ def _write(
     for split, pieces in held.items():
         if not pieces:
             raise InputError(f"The {split} split holds only end tokens. Give --data {split}=PATH, with some text.")
-        np.concatenate([ids for _, ids in pieces]).astype(dtype).tofile(home / f"{split}.bin")
     meta = {
         "dtype": dtype.name,
         "vocab_size": vocab_size,
@@ -202,13 +219,7 @@ def _write(
         "lossless": all(vocabulary.spell(ids) == block.text for block, ids in held["validation"][:32]),
         "notes": dealt.notes,
         "strands": strands,
-        "held_out": {
-            split: {
-                "bytes": sum(len(block.text) for block, _ in pieces),
-                "block_tokens": [len(ids) for _, ids in pieces],
-            }
-            for split, pieces in held.items()
-        },
+        "held_out": {split: _write_split(home, split, pieces, dtype) for split, pieces in held.items()},
     }
     vocabulary.save(home)
     progress.save(home)

@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
 
 from autotune.core.errors import InputError
-from autotune.core.storage import Storage
-from autotune.data.cache import cache_folder
+from autotune.core.storage import Storage, Stored
+from autotune.data.cache import cache_folder, require_room
+
+_FILES_AT_ONCE = 8
 
 
 def fetched(uri: str) -> Path:
@@ -20,17 +23,22 @@ def fetched(uri: str) -> Path:
         with FileLock(f"{home}.lock"):
             if not (files := storage.files()):
                 raise InputError(f"--data {uri} holds no files. Check the URI.")
-            for name, stored in files.items():
-                file = root / name
-                if not file.is_file() or (file.stat().st_size, int(file.stat().st_mtime)) != (
-                    stored.size,
-                    int(stored.changed),
-                ):
-                    storage.download(name, file)
-                    os.utime(file, (stored.changed, stored.changed))
             for file in [each for each in root.rglob("*") if each.is_file()]:
                 if file.relative_to(root).as_posix() not in files:
                     file.unlink()
+            lacking = [name for name, stored in files.items() if not _is_a_copy(root / name, stored)]
+            require_room({root / name: files[name].size for name in lacking}, f"the files of {uri}")
+
+            def fetch(name: str) -> None:
+                storage.download(name, root / name)
+                os.utime(root / name, (files[name].changed,) * 2)
+
+            with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+                list(threads.map(fetch, lacking))
     except OSError as error:
         raise InputError(f"Cannot fetch --data {uri}: {error}. Check the URI and the credentials.") from None
     return root
+
+
+def _is_a_copy(file: Path, stored: Stored) -> bool:
+    return file.is_file() and (file.stat().st_size, int(file.stat().st_mtime)) == (stored.size, int(stored.changed))

@@ -1,7 +1,8 @@
 """The order in which a large corpus is read, such that whatever has been read is an even sample of it.
 
-First comes a probe: a little text from each of many evenly spaced points. The rest is dealt to a few lanes,
-which take turns. A lane has one file open at a time, so a file that cannot be entered midway is read once.
+First comes a probe: a little text from each of many evenly spaced points. What follows it at each point may be kept
+in reserve. The rest is dealt to a few lanes, which take turns.
+A lane has one file open at a time, so a file that cannot be entered midway is read once.
 """
 
 from bisect import bisect_right
@@ -35,6 +36,14 @@ class Cursor(NamedTuple):
     """Bytes, of all its parts."""
 
 
+class Place(NamedTuple):
+    """What was read where one or more points fall."""
+
+    points: int
+    probed: list[Item]
+    reserved: list[Item]
+
+
 def points_in(sizes: Sequence[int], points: int) -> Counter[int]:
     """How many of so many evenly spaced points fall in each of these lengths, laid end to end."""
     ends = list(accumulate(sizes))
@@ -49,16 +58,22 @@ def spread(count: int) -> list[int]:
 
 
 def probe(spans: Sequence[Span], points: int, point_bytes: int = POINT_BYTES) -> list[Item]:
+    return [item for place in places(spans, points, 0, point_bytes) for item in place.probed]
+
+
+def places(spans: Sequence[Span], points: int, reserve_bytes: int, point_bytes: int = POINT_BYTES) -> Iterator[Place]:
+    """Both sizes are for each point."""
     parts = _parts(spans)
-    hits = points_in(list(map(_size, parts)), points)
-    return [item for index, count in hits.items() for item in _take(read_passages(parts[index]), count * point_bytes)]
+    for index, count in points_in(list(map(_size, parts)), points).items():
+        items = read_passages(parts[index])
+        yield Place(count, _take(items, count * point_bytes), _take(items, count * reserve_bytes))
 
 
 class Lanes:
-    """What `probe` left."""
+    """What `places` left."""
 
-    def __init__(self, spans: Sequence[Span], points: int, cursors: Sequence[Cursor] = ()) -> None:
-        self._parts = _parts(spans)
+    def __init__(self, spans: Sequence[Span], points: int, reserve_bytes: int, cursors: Sequence[Cursor] = ()) -> None:
+        self._parts, self._reserve_bytes = _parts(spans), reserve_bytes
         sizes = list(map(_size, self._parts))
         self._hits = points_in(sizes, points)
         count = max(2, _LANES * points // POINTS)
@@ -82,7 +97,8 @@ class Lanes:
         if lane not in self._open:
             index = self._lanes[lane][part]
             self._open[lane] = read_passages(self._parts[index])
-            _take(self._open[lane], self._hits[index] * POINT_BYTES)
+            for size_of_a_point in (POINT_BYTES, self._reserve_bytes):
+                _take(self._open[lane], self._hits[index] * size_of_a_point)
             deque(islice(self._open[lane], items), maxlen=0)
         taken = _take(self._open[lane], _TURN_BYTES)
         read = sum(item.size for item in taken if isinstance(item, Passage))

@@ -18,11 +18,12 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from autotune.core.files import write_atomically
+from autotune.data.cache import PROGRESS_FILE
 from autotune.data.corpus import Corpus
 from autotune.data.encoding import batched, overlapped, training_ids
 from autotune.data.omissions import Omission, Tally, tallied
-from autotune.data.sampling import Cursor, Lanes
-from autotune.data.splits import DUPLICATE, Block, deal
+from autotune.data.sampling import Cursor
+from autotune.data.splits import DUPLICATE, Block, deal, lanes_of
 from autotune.data.vocabulary import Vocabulary, load_vocabulary
 
 CORPUS_FILE = "corpus.json"
@@ -48,11 +49,11 @@ class Progress:
 
     @classmethod
     def load(cls, home: Path) -> "Progress":
-        saved = json.loads((home / "progress.json").read_text())
+        saved = json.loads((home / PROGRESS_FILE).read_text())
         return cls([Written(**each) for each in saved["strands"]], saved["left_out"])
 
     def save(self, home: Path) -> None:
-        write_atomically(home / "progress.json", json.dumps(self, default=vars))
+        write_atomically(home / PROGRESS_FILE, json.dumps(self, default=vars))
 
     def behind(self, wanted: Sequence[float]) -> list[int]:
         """The strands that have fewer tokens than are wanted and can have more, the furthest behind first."""
@@ -70,6 +71,12 @@ class _Shard(NamedTuple):
 
 def train_file(home: Path, strand: int) -> Path:
     return home / f"train-{strand}.bin"
+
+
+def vocabulary_in(home: Path) -> tuple[Vocabulary, np.dtype[Any]]:
+    """With the type that its ids are written in."""
+    meta, loaded = json.loads((home / "meta.json").read_text()), load_vocabulary(str(home))
+    return Vocabulary(loaded.tokenizer, meta["end_id"], meta["is_bytes"]), np.dtype(meta["dtype"])
 
 
 def duplicates_in(blocks: Sequence[Block]) -> list[Omission]:
@@ -95,9 +102,7 @@ def extend(
 
 def _write(folder: Path, wanted: Callable[[], Sequence[float]], on_progress: Callable[[Progress], None]) -> None:
     home = folder.parent
-    meta, progress = json.loads((home / "meta.json").read_text()), Progress.load(home)
-    loaded, dtype = load_vocabulary(str(home)), np.dtype(meta["dtype"])
-    vocabulary = Vocabulary(loaded.tokenizer, meta["end_id"], meta["is_bytes"])
+    progress, (vocabulary, dtype) = Progress.load(home), vocabulary_in(home)
 
     def encode(shard: _Shard) -> tuple[_Shard, list[NDArray[np.integer]]]:
         return shard, [training_ids(batch, vocabulary).astype(dtype) for batch in batched(shard.blocks)]
@@ -122,8 +127,9 @@ def _write(folder: Path, wanted: Callable[[], Sequence[float]], on_progress: Cal
 def _shards(corpus: Corpus, progress: Progress, wanted: Callable[[], Sequence[float]]) -> Iterator[_Shard]:
     dealt = deal(corpus)
     dealt.strands.clear()  # only what it bars is needed
+    dealt.reserve.clear()
     readers = [
-        Lanes(strand.spans, corpus.points, [Cursor(*cursor) for cursor in written.cursors])
+        lanes_of(corpus, strand, [Cursor(*cursor) for cursor in written.cursors])
         for strand, written in zip(corpus.strands, progress.strands, strict=True)
     ]
     while behind := [index for index in progress.behind(wanted()) if not readers[index].is_done]:

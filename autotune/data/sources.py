@@ -22,6 +22,7 @@ from autotune.data.locate import Source, locate
 from autotune.data.omissions import Omission, Tally, describe, refuse_damage, tallied
 from autotune.data.order import even_sample
 from autotune.data.patience import ENDLESS, Patience
+from autotune.data.portion import Portion
 from autotune.data.ranges import END
 from autotune.data.records import holds_records
 from autotune.data.sampling import POINT_BYTES, POINTS, probe
@@ -44,14 +45,20 @@ class _Measured(NamedTuple):
     left_out: Tally
 
 
-def survey(sources: Sequence[str], patience: Patience = ENDLESS, columns: Mapping[str, str] | None = None) -> Corpus:
+def survey(
+    sources: Sequence[str],
+    patience: Patience = ENDLESS,
+    columns: Mapping[str, str] | None = None,
+    portion: Portion | None = None,
+) -> Corpus:
     """No sources means the demo corpus. Raises InputError for data that cannot be used."""
     if other := sorted(set(columns or ()) - {"text"}):
         raise InputError(f"Pretraining reads only the text of each record. Leave out --columns {other[0]}=.")
-    located = locate(sources) if sources else [Source(DEMO, None, {"train": _demo_files()})]
+    portion, column = portion or Portion(), (columns or {}).get("text")
+    located = locate(sources, portion, column) if sources else [Source(DEMO, None, {"train": _demo_files()})]
     notes = [note for source in located for note in source.notes]
     try:
-        trained, own = _strands(located, (columns or {}).get("text"), notes)
+        trained, own = _strands(located, column, notes)
         strands, is_large = _sized([*trained, *own.values()])
         points = Corpus(tuple(trained)).points
         on_progress = patience.follow("Reading this data")
@@ -67,14 +74,18 @@ def survey(sources: Sequence[str], patience: Patience = ENDLESS, columns: Mappin
         notes += _sampling_notes(strands[: len(trained)])
     digests, weights = [each.digest for each in measured], [strand.weight for strand in trained]
     shares = [round(weight / sum(filter(None, weights)), 9) for weight in weights if weight]
-    return Corpus(
+    corpus = Corpus(
         tuple(strands[: len(trained)]),
         dict(zip(own, strands[len(trained) :], strict=True)),
         is_large,
         digests[0] if len(digests) == 1 else _digest([digests, list(own), shares]),
         _digest([digests, list(own), stamps]),
         tuple(notes),
+        portion.held_out,
+        {name: extent for source in located for name, extent in source.streamed.items()},
     )
+    has_reserve = any(strand.set_aside or corpus.growth(strand) > 1 for strand in corpus.strands)
+    return corpus if has_reserve else replace(corpus, held_out=None)
 
 
 def _demo_files() -> tuple[Path, ...]:
@@ -94,12 +105,21 @@ def _strands(located: list[Source], column: str | None, notes: list[str]) -> tup
     by_split: dict[str, list[Strand]] = {"train": [], "validation": [], "test": []}
     for source in located:
         for split, files in source.splits.items():
-            by_split[split].append(_strand(source, files, column, notes))
+            strand = _strand(source, files, column, notes)
+            if split == "train":
+                aside = source.set_aside.items()
+                strand = replace(strand, set_aside={name: _spans(each, column) for name, each in aside})
+            by_split[split].append(strand)
     trained = by_split.pop("train")
     if trained[0].weight is None:
-        kinds = [each for each in trained if not each.stretches], [each for each in trained if each.stretches]
-        trained = [_joined(alike) for alike in kinds if alike]
+        streamed, local = [each for each in trained if each.set_aside], [each for each in trained if not each.set_aside]
+        kinds = [each for each in local if not each.stretches], [each for each in local if each.stretches]
+        trained = [_joined(alike) for alike in kinds if alike] + streamed
     return trained, {split: _joined(strands) for split, strands in by_split.items() if strands}
+
+
+def _spans(files: Sequence[Path], column: str | None) -> tuple[Span, ...]:
+    return tuple(Span(str(file), file.stat().st_size, column) for file in files)
 
 
 def _strand(source: Source, files: Sequence[Path], column: str | None, notes: list[str]) -> Strand:
@@ -148,8 +168,11 @@ def _sized(strands: list[Strand]) -> tuple[list[Strand], bool]:
     if packed or sum(span.size for span in spans) > LARGEST_SMALL_CORPUS:
         files = [estimated(strand.spans) for strand in strands]
         if (size := sum(span.size for each in files for span in each)) > LARGEST_SMALL_CORPUS:
-            pairs = zip(strands, files, strict=True)
-            return [replace(strand, spans=tuple(cut(each, size))) for strand, each in pairs], True
+            pairs = list(zip(strands, files, strict=True))
+            # Where files are cut decides what is held out, so how much was streamed beside them must not count.
+            fixed = sum(span.size for strand, each in pairs for span in each if not strand.set_aside)
+            cuts = (cut(each, size if strand.set_aside else fixed) for strand, each in pairs)
+            return [replace(strand, spans=tuple(each)) for strand, each in zip(strands, cuts, strict=True)], True
     return strands, False
 
 

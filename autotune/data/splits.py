@@ -1,6 +1,7 @@
 """Deals a corpus to train, validation and test.
 
-The deal depends on the text alone, so it is the same for every seed and tokenizer.
+The deal depends on the text alone, so it is the same for every seed, tokenizer and budget. Beside the least that is
+held out, a corpus of hundreds of megabytes keeps a reserve. No run trains on that, and larger budgets score more of it.
 """
 
 from collections import Counter
@@ -12,16 +13,16 @@ from typing import NamedTuple
 from autotune.core.errors import InputError
 from autotune.core.units import format_count
 from autotune.data.blocks import BLOCK_BYTES, LONGEST_WHOLE_RECORD, Passage, read_passages
-from autotune.data.corpus import BYTES_PER_TOKEN, Corpus, Strand
+from autotune.data.corpus import BLOCKS_PER_HELD_OUT, BYTES_PER_TOKEN, Corpus, Strand
 from autotune.data.omissions import Omission, refuse_damage
 from autotune.data.order import even_sample
-from autotune.data.sampling import POINT_BYTES, POINTS, Item, Lanes, probe, spread
+from autotune.data.portion import MOST_HELD_OUT
+from autotune.data.sampling import POINT_BYTES, POINTS, Cursor, Item, Lanes, Place, places, probe, spread
 from autotune.data.token_files import Stretch, Tape
 
 HELD_OUT = ("validation", "test")
 DUPLICATE = "duplicate"
 
-_BLOCKS_PER_HELD_OUT = 100
 _SMALLEST_CORPUS = 2048
 _LARGEST_OWN_SPLIT = POINTS * POINT_BYTES
 # Holding a passage out costs training all its copies.
@@ -43,6 +44,8 @@ class Deal:
 
     strands: list[list[Block]] = field(default_factory=list)
     own: list[Block] = field(default_factory=list)
+    reserve: list[tuple[int, Block]] = field(default_factory=list)
+    """Each with the least multiple of the held-out text that includes it."""
     barred: set[bytes] = field(default_factory=set)
     """Text that is not to be trained on, wherever else it occurs."""
     omissions: list[Omission] = field(default_factory=list)
@@ -50,6 +53,9 @@ class Deal:
 
     def blocks(self) -> Iterator[Block]:
         return (block for blocks in (*self.strands, self.own) for block in blocks)
+
+    def reserved(self, split: str, multiple: int | None) -> list[Block]:
+        return [block for least, block in self.reserve if block.split == split and least <= (multiple or 1)]
 
     def for_training(self, items: Iterable[Item]) -> list[Block]:
         return [block for item in items if isinstance(item, Passage) for block in self.blocks_of(item, "train")]
@@ -73,10 +79,10 @@ def require_splittable(corpus: Corpus) -> None:
 def split_blocks(corpus: Corpus) -> Iterator[Block]:
     """Every block once, but for what is not scored of a very large held-out split of the user's own."""
     dealt = deal(corpus)
-    for block in dealt.blocks():
+    for block in chain(dealt.blocks(), (block for _, block in dealt.reserve)):
         yield from _in_blocks(block, _block_size(corpus) // BYTES_PER_TOKEN)
     for strand in corpus.strands if corpus.is_large else ():
-        lanes = Lanes(strand.spans, corpus.points)
+        lanes = lanes_of(corpus, strand)
         while not lanes.is_done:
             items = lanes.turn()
             refuse_damage(items)
@@ -85,7 +91,21 @@ def split_blocks(corpus: Corpus) -> Iterator[Block]:
 
 def held_out_blocks(corpus: Corpus, split: str) -> list[Block]:
     """Without reading the rest of a large corpus."""
-    return [block for block in deal(corpus).blocks() if block.split == split]
+    dealt = deal(corpus)
+    return [block for block in dealt.blocks() if block.split == split] + dealt.reserved(split, corpus.held_out)
+
+
+def reserve_bytes(corpus: Corpus, strand: Strand) -> int:
+    """At each point of a large corpus's text."""
+    return (corpus.growth(strand) - 1) * BLOCK_BYTES * len(_carved(corpus))
+
+
+def lanes_of(corpus: Corpus, strand: Strand, cursors: Sequence[Cursor] = ()) -> Lanes:
+    return Lanes(strand.spans, corpus.points, reserve_bytes(corpus, strand), cursors)
+
+
+def _carved(corpus: Corpus) -> list[str]:
+    return [split for split in HELD_OUT if split not in corpus.own]
 
 
 def deal(corpus: Corpus) -> Deal:
@@ -93,17 +113,29 @@ def deal(corpus: Corpus) -> Deal:
     for split in reversed(HELD_OUT):  # what the user put in both is the test split's
         if split in corpus.own:
             _deal_own(dealt, corpus, split)
-    carved = [split for split in HELD_OUT if split not in corpus.own]
-    texts = [_read(dealt, corpus, strand, corpus.points) for strand in corpus.strands]
+    carved = _carved(corpus)
+    for strand in corpus.strands:
+        for split in carved if strand.set_aside else ():
+            _deal_set_aside(dealt, strand, split)
+    sampled = [
+        list(places(strand.spans, corpus.points, reserve_bytes(corpus, strand))) if corpus.is_large else []
+        for strand in corpus.strands
+    ]
+    texts = [
+        _passages(dealt, [item for place in each for item in place.probed])
+        if corpus.is_large
+        else _read(dealt, corpus, strand, None)
+        for strand, each in zip(corpus.strands, sampled, strict=True)
+    ]
     wishes = [
-        _evenly_spaced(passages, _windows(corpus, strand), size, carved)
+        _evenly_spaced(passages, _windows(corpus, strand), size, () if strand.set_aside else carved)
         for strand, passages in zip(corpus.strands, texts, strict=True)
     ]
     splits = iter(_without_leaks(dealt, list(chain(*texts)), list(chain(*wishes))))
     for strand, passages in zip(corpus.strands, texts, strict=True):
         blocks = [block for passage in passages for block in dealt.blocks_of(passage, next(splits))]
-        blocks += _deal_ids(Tape(strand.stretches), _windows(corpus, strand), size // BYTES_PER_TOKEN, carved)
-        dealt.strands.append(blocks)
+        dealt.strands.append(blocks + _deal_ids(dealt, corpus, strand))
+    _deal_reserve(dealt, [place for each in sampled for place in each if place.reserved], carved)
     return dealt
 
 
@@ -112,14 +144,17 @@ def _block_size(corpus: Corpus) -> int:
 
 
 def _windows(corpus: Corpus, strand: Strand) -> int:
-    return min(corpus.points, max(1, round(strand.size / (_BLOCKS_PER_HELD_OUT * _block_size(corpus)))))
+    return min(corpus.points, max(1, round(strand.size / (BLOCKS_PER_HELD_OUT * _block_size(corpus)))))
 
 
 def _read(dealt: Deal, corpus: Corpus, strand: Strand, points: int | None) -> list[Passage]:
     if not corpus.is_large:  # the survey has counted its omissions
         items = read_passages(strand.spans, _block_size(corpus), min(LONGEST_WHOLE_RECORD, corpus.size // 10))
         return [item for item in items if isinstance(item, Passage)]
-    sample = probe(strand.spans, points) if points else list(read_passages(strand.spans))
+    return _passages(dealt, probe(strand.spans, points) if points else list(read_passages(strand.spans)))
+
+
+def _passages(dealt: Deal, sample: Sequence[Item]) -> list[Passage]:
     refuse_damage(sample)
     dealt.omissions += [item for item in sample if isinstance(item, Omission)]
     return [item for item in sample if isinstance(item, Passage)]
@@ -145,6 +180,51 @@ def _deal_own(dealt: Deal, corpus: Corpus, split: str) -> None:
         count = -(-stretch.tokens // length)
         starts = [length * index for index in even_sample(count, round(share * count))] if count else []
         dealt.own += [Block(b"", split, True, stretch.cut(at, min(stretch.tokens, at + length))) for at in starts]
+
+
+def _deal_reserve(dealt: Deal, sampled: Sequence[Place], carved: Sequence[str]) -> None:
+    """Each place is shared equally by the splits. Text that is seen to have copies is neither scored nor barred."""
+    if not sampled:
+        return
+    items = [item for place in sampled for item in place.reserved]
+    dealt.omissions += [item for item in items if isinstance(item, Omission)]
+    copies = Counter(text for item in items if isinstance(item, Passage) for text in item.texts)
+    copies.update(chain(dealt.barred, (block.text for block in dealt.blocks())))
+    queues: dict[str, list[tuple[float, Passage]]] = {split: [] for split in carved}
+    held = Counter[str]()
+    for place in (sampled[index] for index in spread(len(sampled))):
+        passages = [item for item in place.reserved if isinstance(item, Passage)]
+        share, position = -(-sum(passage.size for passage in passages) // len(carved)), 0
+        turns = sorted(carved, key=held.__getitem__)  # one record may be all that a place has
+        for passage in passages:
+            if all(copies[text] == 1 for text in passage.texts):
+                queues[turns[position // share]].append((position % share / place.points, passage))
+                held[turns[position // share]] += passage.size
+                dealt.barred.update(passage.texts)
+            else:
+                dealt.reserve += [(1, block) for block in dealt.blocks_of(passage, DUPLICATE)]
+            position += passage.size
+    multiple = BLOCK_BYTES * sum(place.points for place in sampled)
+    for split, queue in queues.items():
+        position = 0
+        # The start of every place comes first, so that each multiple is an even sample.
+        for _, passage in sorted(queue, key=lambda each: each[0]):
+            dealt.reserve += [(2 + position // multiple, block) for block in dealt.blocks_of(passage, split)]
+            position += passage.size
+
+
+def _deal_set_aside(dealt: Deal, strand: Strand, split: str) -> None:
+    """From its beginning, which is the same however much was streamed. Its copies were all set aside with it."""
+    position = 0
+    for passage in (item for item in read_passages(strand.set_aside[split]) if isinstance(item, Passage)):
+        if (least := 1 + position // (POINTS * BLOCK_BYTES)) > MOST_HELD_OUT:
+            return
+        if not dealt.barred.issuperset(passage.texts):
+            blocks = dealt.blocks_of(passage, split)
+            dealt.own += blocks if least == 1 else []
+            dealt.reserve += [(least, block) for block in blocks if least > 1]
+            dealt.barred.update(passage.texts)
+            position += passage.size
 
 
 def _evenly_spaced(passages: Sequence[Passage], windows: int, size: int, carved: Sequence[str]) -> list[str]:
@@ -201,15 +281,21 @@ def _without_leaks(dealt: Deal, passages: Sequence[Passage], wishes: Sequence[st
     return splits
 
 
-def _deal_ids(tape: Tape, windows: int, length: int, carved: Sequence[str]) -> list[Block]:
+def _deal_ids(dealt: Deal, corpus: Corpus, strand: Strand) -> list[Block]:
     """The training blocks are all that lies between the held-out ones, however long."""
+    tape, windows, length = Tape(strand.stretches), _windows(corpus, strand), _block_size(corpus) // BYTES_PER_TOKEN
     stride, blocks, done = len(tape) // windows, [], 0
     for window in range(windows if stride >= 3 * length else 0):
-        for split in carved:
+        for split in _carved(corpus):
             start = window * stride + (1 + HELD_OUT.index(split)) * stride // 3
             blocks += [Block(b"", "train", False, each) for each in tape.stretches(done, start)]
             blocks += [Block(b"", split, True, each) for each in tape.stretches(start, start + length)]
             done = start + length
+            for least in range(2, corpus.growth(strand) + 1):
+                dealt.reserve += [
+                    (least, Block(b"", split, True, each)) for each in tape.stretches(done, done + length)
+                ]
+                done += length
     return blocks + [Block(b"", "train", False, each) for each in tape.stretches(done, len(tape))]
 
 

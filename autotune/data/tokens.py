@@ -94,8 +94,10 @@ class TokenStore:
         self.lossless: bool = self._meta["lossless"]
         self.fingerprint: str = mix["fingerprint"]
         self.tokenizer: str = mix["tokenizer"]
+        self._held_in = {self._home: self._meta["held_out"], folder: mix.get("held_out", {})}
         weights = [weight or about["estimate"] for weight, about in zip(mix["weights"], self._strands, strict=True)]
         self.shares: list[float] = [weight / sum(weights) for weight in weights]
+        self._asked = 0.0
         self._ask: Callable[[Sequence[float]], None] | None = None
         self._settle(Progress.load(self._home))
 
@@ -116,7 +118,6 @@ class TokenStore:
         return (*self._meta["notes"], *describe(Progress.load(self._home).left_out))
 
     def files(self) -> list[Path]:
-        """In order of name, progress.json comes before the tokens, so a copy never claims more than it has."""
         stretched = {each[0] for about in self._strands for each in about["stretches"]}
         unread = [] if self.is_whole else Corpus.from_json((self.folder / CORPUS_FILE).read_text()).files
         return [self._home, *map(Path, sorted({*stretched, *unread}))]
@@ -141,10 +142,20 @@ class TokenStore:
 
     def stop_at(self, tokens: float) -> None:
         """Moves the end of the background work; with none, waits. A reader that needs more tokenises it itself."""
+        self._asked = tokens
         if self._ask:
             self._ask(self._needed_for(tokens))
         else:
             self.wait_for(tokens)
+
+    def sizes_at(self, tokens: float) -> dict[Path, float]:
+        """How many bytes its growing files will hold when so many tokens are ready, and any that were asked for."""
+        width, needed = np.dtype(self._meta["dtype"]).itemsize, self._needed_for(max(tokens, self._asked))
+        return {
+            train_file(self._home, strand): width * min(needed[strand], self.strand_tokens[strand])
+            for strand, about in enumerate(self._strands)
+            if not about["stretches"]
+        }
 
     def _needed_for(self, tokens: float) -> list[float]:
         return [
@@ -175,10 +186,13 @@ class TokenStore:
     @cached_property
     def held_out(self) -> dict[str, HeldOut]:
         texts = {}
-        for split, about in self._meta["held_out"].items():
-            ids = np.fromfile(self._home / f"{split}.bin", self._meta["dtype"])
-            pieces = np.split(ids, np.cumsum(about["block_tokens"][:-1], dtype=np.int64))
-            texts[split] = HeldOut.join(pieces, about["bytes"], self.end_id)
+        for split in self._meta["held_out"]:
+            pieces, size = [], 0
+            for folder, about in ((folder, each[split]) for folder, each in self._held_in.items() if split in each):
+                ids = np.fromfile(folder / f"{split}.bin", self._meta["dtype"])
+                pieces += np.split(ids, np.cumsum(about["block_tokens"][:-1], dtype=np.int64))
+                size += about["bytes"]
+            texts[split] = HeldOut.join(pieces, size, self.end_id)
         return texts
 
     def batches(

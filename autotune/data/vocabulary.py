@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from http import HTTPStatus
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from autotune.data.phrasebook import Phrasebook
 BYTES = "bytes"
 END_TOKEN = "<|endoftext|>"
 _USUAL_END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_DECLARING_FILES = ("tokenizer_config.json", "special_tokens_map.json")
 _SMALLEST_BPE = 258
 
 
@@ -84,10 +86,10 @@ def bpe_size(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def check_tokenizer(name: str) -> str:
+def check_tokenizer(name: str, as_format_1: bool = False) -> str:
     """The name as a recipe keeps it, with a path made absolute. Raises InputError if it cannot be used."""
     if name != BYTES and not bpe_size(name):
-        load_vocabulary(name)
+        load_vocabulary(name, as_format_1)
     return recipe_name(name)
 
 
@@ -127,23 +129,52 @@ def learn_vocabulary(sample: Sequence[bytes], size: int) -> Vocabulary:
     return Vocabulary(tokenizer, tokenizer.get_vocab()[END_TOKEN])
 
 
-def load_vocabulary(name: str) -> Vocabulary:
-    """From a tokenizer.json, a folder that holds one, or a hub name."""
+def load_vocabulary(name: str, as_format_1: bool = False) -> Vocabulary:
+    """From a tokenizer.json, a folder that holds one, or a hub name.
+
+    A run of format 1 took its end token from no file but a local tokenizer_config.json, and must go on with that.
+    """
     path = Path(name).expanduser()
     file = path / "tokenizer.json" if path.is_dir() else path
     is_hub_name = not path.exists() and path.suffix != ".json" and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    declaring = _DECLARING_FILES[: 0 if is_hub_name else 1] if as_format_1 else _DECLARING_FILES
     try:
         tokenizer = Tokenizer.from_pretrained(name) if is_hub_name else Tokenizer.from_str(read_text(file))
-        config = file.with_name("tokenizer_config.json")
-        declared = json.loads(read_text(config)).get("eos_token") if not is_hub_name and config.exists() else None
+        files = (_from_hub(name, each) if is_hub_name else file.with_name(each) for each in declaring)
+        declared = next(filter(None, (_end_token_in(each) for each in files if each and each.exists())), None)
     except Exception as error:  # the library raises bare Exception
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise InputError(
             f"Cannot load --tokenizer {name} ({cause}). "
             "Give bytes, bpe-SIZE, a tokenizer.json, its folder, or a hub name."
         ) from None
-    declared = declared.get("content") if isinstance(declared, dict) else declared
-    ends = [token for token in (declared, *_USUAL_END_TOKENS) if token and tokenizer.token_to_id(token) is not None]
-    if not ends:
-        tokenizer.add_special_tokens([END_TOKEN])
-    return Vocabulary(tokenizer, tokenizer.get_vocab()[ends[0] if ends else END_TOKEN])
+    known = (token for token in (declared, *_USUAL_END_TOKENS) if token and tokenizer.token_to_id(token) is not None)
+    end = declared if declared and not as_format_1 else next(known, END_TOKEN)
+    if tokenizer.token_to_id(end) is None:
+        tokenizer.add_special_tokens([end])
+    return Vocabulary(tokenizer, tokenizer.get_vocab()[end])
+
+
+def _end_token_in(config: Path) -> str | None:
+    declared = json.loads(read_text(config)).get("eos_token")
+    token = declared.get("content") if isinstance(declared, dict) else declared
+    if not isinstance(token, str | None):
+        raise ValueError(f"the eos_token of {config.name} is not text")
+    return token
+
+
+def _from_hub(name: str, file: str) -> Path | None:
+    """None only if the hub is known to have no such file. To take an outage for that would change the end token."""
+    from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except LocalEntryNotFoundError as error:
+        # A mirror's 404 is not remembered. Offline, whatever fetched the first of the files is trusted for the rest.
+        is_absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND
+        if is_absent or try_to_load_from_cache(name, _DECLARING_FILES[0] if is_offline_mode() else file) is not None:
+            return None
+        raise
+    except EntryNotFoundError:
+        return None

@@ -59,6 +59,10 @@ class Data(_Part):
     columns: dict[str, str] = {}
     tokenizer: str | None = None
     fingerprint: str = ""
+    held_out: int | None = Field(None, ge=1)
+    """Of a large corpus, how many times the least held-out text was scored."""
+    streamed: dict[str, Annotated[str, Field(pattern=r"^[1-9]\d*@\w+$")]] = {}
+    """What was taken of each large hub data set."""
 
 
 class Forecast(_Part):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autotune.core.devices import Devices
+from autotune.data.portion import Portion
 from autotune.nn.footprint import Footprint
 from autotune.tasks.metric import Metric
 from autotune.tasks.rules import Rules
@@ -41,6 +42,7 @@ class Request:
     seq_len: int | None = None
     """If it is pinned."""
     devices: Devices = field(default_factory=lambda: Devices(1))
+    portion: Portion = field(default_factory=Portion)
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,10 @@ class Subject(Outline):
 
     def stop_at(self, tokens: float) -> None:
         """No job will train on more, so data that is still being prepared can end there."""
+
+    def sizes_at(self, tokens: float) -> dict[Path, float]:
+        """How many bytes the files that are still being prepared will hold, once so many tokens are ready."""
+        return {}
 
     def files(self) -> list[Path]:
         """The files and folders that a worker reads, which a node that lacks them is sent."""

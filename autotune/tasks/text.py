@@ -49,6 +49,9 @@ class TextSubject(Subject):
     def stop_at(self, tokens: float) -> None:
         self.store.stop_at(tokens)
 
+    def sizes_at(self, tokens: float) -> dict[Path, float]:
+        return self.store.sizes_at(tokens)
+
     def batches(self, seq_len: int, rows: int, seed: int, rank: int, ranks: int, skip: int = 0) -> Iterator[Batch]:
         return self.store.batches(seq_len, rows, seed, rank, ranks, skip)
 
@@ -91,7 +94,7 @@ def texts_to_score(
     vocabulary: Vocabulary, request: Request, trained_on: str | None
 ) -> tuple[Iterator[HeldOut], bool, tuple[str, ...]]:
     """The text a piece at a time, whether it is the test split of the model's own data, and any notes."""
-    corpus = survey(request.sources, columns=request.columns)
+    corpus = survey(request.sources, columns=request.columns, portion=request.portion)
     own = trained_on == corpus.fingerprint
     encoded = encode_blocks(held_out_blocks(corpus, "test") if own else split_blocks(corpus), vocabulary)
 

@@ -12,6 +12,7 @@ from autotune.core.clock import STARTED
 from autotune.core.devices import find_devices
 from autotune.core.errors import InputError, RunError
 from autotune.cost.flops import affordable_steps
+from autotune.data.portion import Portion
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
 from autotune.recipe.job import final_job
@@ -63,7 +64,12 @@ def _subject(recipe: Recipe, task: str | None) -> Subject:
     request = Request(data.sources, data.columns, recipe.model.name, data.tokenizer, seq_len, devices)
     more: tuple[object, ...] = ()
     if kind.on_tokens:
-        more = (prepare(survey(data.sources, columns=data.columns), str(data.tokenizer)),)
+        portion = replace(
+            Portion.for_tokens(recipe.planned_tokens), held_out=data.held_out or 1, streamed=data.streamed
+        )
+        if data.fingerprint:  # it was made on the data, and says what of that was streamed
+            portion = replace(portion, text_bytes=None)
+        more = (prepare(survey(data.sources, columns=data.columns, portion=portion), str(data.tokenizer)),)
     elif kind is OWN:
         if task is None:
             raise InputError(

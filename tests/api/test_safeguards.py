@@ -73,12 +73,12 @@ def test_a_gpu_in_use_is_noted_or_refused(run):
 
 def test_a_disk_too_small_for_the_checkpoints_is_refused(run, store):
     workload = Workload.of(make_recipe(), as_subject(store))
-    preflight.check_disk(run, workload)
+    preflight.check_disk(run, workload, as_subject(store))
     huge = Workload.of(
         make_recipe(model={"width": 2**18, "layers": 512, "heads": 2048, "vocab_size": 264}), as_subject(store)
     )
     with pytest.raises(autotune.InputError, match="another disk"):
-        preflight.check_disk(run, huge)
+        preflight.check_disk(run, huge, as_subject(store))
 
 
 @pytest.mark.parametrize(

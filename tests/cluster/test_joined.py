@@ -94,6 +94,27 @@ def test_gpus_that_never_come_are_asked_for_and_then_given_up_on(cluster):
 
 
 @needs_nodes
+def test_data_is_fetched_and_sent_before_devices_are_claimed_and_nodes_tell_their_room(cluster):
+    (folder := cluster.disk / "ahead").mkdir()
+    for number in range(6):
+        (folder / f"{number}.txt").write_bytes(bytes(9 << 20))
+    code = f"""
+from pathlib import Path
+from autotune.cluster.joined import Cluster
+folder = Path({str(folder)!r})
+def fetch(gpus):
+    print(sum(each["state"] != "REMOVED" for each in ray.util.placement_group_table().values()))
+    return [folder]
+site = Cluster(0, 2, False, 30, len, fetch)
+site.gather(60, 60)
+(short,) = site.shortages({{folder / "more": 2**50, **dict.fromkeys(folder.iterdir(), 9 << 20)}}).values()
+print(short.needed - 2**50)
+site.close()
+"""
+    assert cluster.ask(f"pass{code}").split() == ["0", "0"]
+
+
+@needs_nodes
 def test_two_runs_share_a_cluster(cluster, corpus_folder, tmp_path):
     data = shutil.copytree(corpus_folder, cluster.disk / "corpus")
     arguments = ["--budget", "3e9flops", "--no-search", "--cpus", 1, "--data", data, "--address", cluster.address]

@@ -1,0 +1,198 @@
+"""Takes only as much of a large hub data set as a run can use, into the cache.
+
+A few lanes read from evenly spaced files at once. In each round every lane writes one piece, and a round is the same
+whenever it is made. A document is held out by the hash of its text, so that does not depend on how much is taken.
+"""
+
+import hashlib
+import json
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from autotune.core.files import replacing, write_atomically
+from autotune.core.units import format_count
+from autotune.data.cache import cache_folder, require_room
+from autotune.data.fields import find_column
+from autotune.data.portion import Portion
+
+# A data set that ends within the first round is small, and is not streamed. Later rounds grow.
+ROUND_BYTES = 64 << 20
+_ROUNDS_TO_GROW, _MOST_GROWTH = 4, 16
+_LANES, _ROWS_AT_ONCE = 8, 256
+_SET_ASIDE = {1: "validation", 2: "test"}
+_ONE_IN = 200
+# Of text's own size: packed in the cache, and as tokens.
+_ROOM_FOR_TEXT = 0.9
+
+Files = tuple[Path, ...]
+Roles = Callable[[str], str | None]
+
+
+class Streamed(NamedTuple):
+    extent: str
+    """`ROUNDS@REVISION`."""
+    parts: dict[str, Files]
+    """By the names of the data set's own splits."""
+    set_aside: dict[str, Files]
+    note: str
+
+
+@dataclass
+class _State:
+    names: list[str] = field(default_factory=list)
+    """Of the data set's splits."""
+    sizes: list[int] = field(default_factory=list)
+    """The text in each round."""
+    cursors: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each lane of the training split, its file and the batches that were read of it."""
+    is_whole: bool = False
+
+
+def stream(place: str, column: str | None, portion: Portion, roles: Roles) -> Streamed | None:
+    """None for a small data set. `roles` gives the split that a name stands for."""
+    from huggingface_hub import HfApi, is_offline_mode
+
+    home = cache_folder("streams") / hashlib.sha256(json.dumps([place, column]).encode()).hexdigest()[:16]
+    rounds, _, revision = portion.streamed.get(place, "").partition("@")
+    with FileLock(f"{home}.lock"):
+        pin = home / "revision"
+        if not pin.exists():
+            if not revision and is_offline_mode():
+                return None  # `datasets` may have all of it
+            revision = revision or str(HfApi().dataset_info(place.partition("#")[0]).sha)
+            home.mkdir(exist_ok=True)
+            write_atomically(pin, revision)
+        revision = revision or pin.read_text()
+        taker = _Taker(place, revision, column, home / revision, roles)
+        if rounds:
+            taker.take(math.inf, math.inf, int(rounds))
+        # Rather than tokenise it all again for a little more.
+        elif sum(taker.state.sizes) < max(1.0, portion.text_bytes or 0.0) / 2 and not is_offline_mode():
+            taker.take(portion.text_bytes or 0.0, time.monotonic() + portion.seconds, math.inf)
+        return taker.taken(int(rounds or len(taker.state.sizes)))
+
+
+class _Taker:
+    def __init__(self, place: str, revision: str, column: str | None, folder: Path, roles: Roles) -> None:
+        self._place, self._revision, self._folder, self._roles = place, revision, folder, roles
+        self._named, self._file = {"text": column} if column else {}, folder / "state.json"
+        self.state = _State(**json.loads(self._file.read_text())) if self._file.exists() else _State()
+
+    def _wants(self, size: float, until: float, rounds: float) -> bool:
+        sizes = self.state.sizes
+        has_enough = len(sizes) >= rounds or sum(sizes) >= size or time.monotonic() > until
+        return not (self.state.is_whole or (sizes and has_enough))
+
+    def take(self, size: float, until: float, rounds: float) -> None:
+        if not self._wants(size, until, rounds):
+            return
+        import datasets
+
+        name, _, subset = self._place.partition("#")
+        parts, state = datasets.load_dataset(name, subset or None, streaming=True, revision=self._revision), self.state
+        state.names = list(map(str, parts))
+        lanes = [lane for part in state.names if self._roles(part) for lane in self._lanes(part, parts[part])]
+        trained = [lane for lane in lanes if self._roles(lane.part) == "train"]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # A data set's card may give its size.
+        stated = sum(getattr((parts[each].info.splits or {}).get(each), "num_bytes", 0) or 0 for each in parts)
+        total = min(size, stated or math.inf) if rounds == math.inf else math.inf
+        bar = {
+            "desc": self._place,
+            "unit": "B",
+            "unit_scale": True,
+            "total": total if ROUND_BYTES < total < math.inf else None,
+        }
+        with ThreadPoolExecutor(_LANES) as threads, datasets.utils.tqdm(initial=sum(state.sizes), **bar) as progress:
+            while self._wants(size, until, rounds):
+                number = len(state.sizes)
+                each_round = ROUND_BYTES * min(_MOST_GROWTH, 1 + number // _ROUNDS_TO_GROW)
+                to_come = max(each_round, total - sum(state.sizes) if stated and total < math.inf else 0)
+                require_room({self._folder: _ROOM_FOR_TEXT * to_come}, f"the text and tokens of {self._place}")
+                # The data set's own held-out splits are taken once, and only as far as can be scored.
+                turn, share = trained if number else lanes, each_round / max(1, sum(lane.has_more for lane in trained))
+                shares = [share if lane in trained else ROUND_BYTES / 4 / lane.count for lane in turn]
+                sizes = list(threads.map(self._write, turn, shares, [number] * len(turn)))
+                state.sizes.append(sum(each for lane, each in zip(turn, sizes, strict=True) if lane in trained))
+                state.cursors = {lane.name: lane.cursor for lane in trained}
+                state.is_whole = not any(lane.has_more for lane in trained)
+                write_atomically(self._file, json.dumps(vars(state)))
+                progress.update(state.sizes[-1])
+
+    def _lanes(self, part: str, rows: Any) -> Iterator["_Lane"]:
+        for index in range(count := min(_LANES, rows.num_shards)):
+            lane = _Lane(part, rows, index, count)
+            lane.cursor = self.state.cursors.get(lane.name, lane.cursor)
+            yield lane
+
+    def _write(self, lane: "_Lane", size: float, number: int) -> int:
+        import pyarrow
+        from pyarrow import parquet
+
+        texts: dict[str, list[Any]] = {}
+        column, taken, is_trained = None, 0, self._roles(lane.part) == "train"
+        while taken < size and (batch := lane.read()) is not None:
+            if column is None:
+                column = str(find_column(batch.slice(0, 1).to_pylist()[0], "text", self._named, self._place))
+            for value in batch[column].to_pylist():
+                text = str(value or "").encode(errors="replace")
+                split = _SET_ASIDE.get(zlib.crc32(text) % _ONE_IN) if is_trained else None
+                texts.setdefault(f"aside-{split}" if split else f"split-{lane.part}", []).append(value)
+                taken += len(text)
+        for kind, values in texts.items():
+            (self._folder / kind).mkdir(exist_ok=True)
+            with replacing(self._folder / kind / f"{number:06}-{lane.name}.parquet") as partial:
+                parquet.write_table(pyarrow.table({column: values}), partial, _ROWS_AT_ONCE, compression="zstd")
+        return taken
+
+    def taken(self, rounds: int) -> Streamed | None:
+        state = self.state
+        if not state.sizes or (state.is_whole and len(state.sizes) == 1):
+            return None
+
+        def files(kind: str) -> Files:
+            found = sorted((self._folder / kind).glob("[0-9]*.parquet"))
+            return tuple(file for file in found if int(file.name.partition("-")[0]) < rounds)
+
+        size, is_all = format_count(sum(state.sizes[:rounds])), state.is_whole and rounds >= len(state.sizes)
+        return Streamed(
+            f"{rounds}@{self._revision}",
+            {part: files(f"split-{part}") for part in state.names},
+            {split: files(f"aside-{split}") for split in _SET_ASIDE.values()},
+            f"{'All' if is_all else 'Part'} of {self._place} is used: {size} bytes of text, streamed from the hub.",
+        )
+
+
+class _Lane:
+    """A run of a split's files, read in order."""
+
+    def __init__(self, part: str, rows: Any, index: int, count: int) -> None:
+        self.part, self.count, self.name, self._rows = part, count, f"{part}-{index}", rows
+        self.cursor, self._end = (rows.num_shards * index // count, 0), rows.num_shards * (index + 1) // count
+        self._batches: Iterator[Any] | None = None
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self.cursor[0] < self._end)
+
+    def read(self) -> Any:
+        """An Arrow table, or None at the end."""
+        while self.has_more:
+            file, done = self.cursor
+            if self._batches is None:
+                shard = self._rows.shard(self._rows.num_shards, file).with_format("arrow")
+                self._batches = islice(shard.iter(_ROWS_AT_ONCE), done, None)
+            if (batch := next(self._batches, None)) is not None:
+                self.cursor = file, done + 1
+                return batch
+            self.cursor, self._batches = (file + 1, 0), None
+        return None
