@@ -121,6 +121,16 @@ def test_bfloat16_weights_differ_only_by_rounding(compare, decoder, stack, words
     compare(decoder, recipe, f"{words} half_weights=1", loss=0.01, weight=0.05)
 
 
+def test_an_average_of_bfloat16_weights_is_scored_and_saved_through_a_pipeline(compare, decoder):
+    recipe = decoder_recipe(STACKS["muon"] | {"precision": "bf16", "swa": True, "swa.last": 0.6})
+    compare(decoder, recipe, "dp=2 pp=2 zero=1 half_weights=1", loss=0.01, weight=0.05)
+
+
+@pytest.mark.parametrize(("stack", "words"), [("muon", "dp=2 zero=2"), ("gpt2", "dp=2 zero=3")])
+def test_fp16_differs_only_by_rounding(compare, decoder, stack, words):
+    compare(decoder, decoder_recipe(STACKS[stack] | {"precision": "fp16"}), words, loss=0.002, weight=0.01)
+
+
 @pytest.mark.parametrize("words", ["tp=2 pp=2", "dp=2 tp=2 zero=3", "dp=2 pp=2 zero=1"])
 def test_a_job_goes_on_from_weights_kept_in_another_layout(ranks, decoder, tmp_path, words):
     kept = tmp_path / "kept"
