@@ -165,7 +165,7 @@ def _end_token_in(config: Path) -> str | None:
 
 def _from_hub(name: str, file: str) -> Path | None:
     """None only if the hub is known to have no such file. To take an outage for that would change the end token."""
-    from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
@@ -173,7 +173,8 @@ def _from_hub(name: str, file: str) -> Path | None:
     except LocalEntryNotFoundError as error:
         # A mirror's 404 is not remembered. Offline, whatever fetched the first of the files is trusted for the rest.
         is_absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == HTTPStatus.NOT_FOUND
-        if is_absent or try_to_load_from_cache(name, _DECLARING_FILES[0] if is_offline_mode() else file) is not None:
+        telling = _DECLARING_FILES[0] if constants.HF_HUB_OFFLINE else file
+        if is_absent or try_to_load_from_cache(name, telling) is not None:
             return None
         raise
     except EntryNotFoundError:

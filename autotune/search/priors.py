@@ -19,11 +19,13 @@ _BOWLS = {
     "seq_len": (0.5, 0.012),
     "lr": (0.7, 0.022),
     "weight_decay": (0.7, 0.002),
-    MOMENTUM: (1.2, 0.003),
+    MOMENTUM: (0.4, 0.003),
 }
 # Decay matters in so far as it acts. Large runs forget ten times over, and for them it matters this much. This and
 # the momentum's curvature are measured in reports/formula.
 _DECAY_CURVATURE, _TIMES_FORGOTTEN = 0.011, (4.0, 10.0)
+# A small model's momentum has been run in this trainer. A large one's is from others' runs, so it is in more doubt.
+_MOMENTUM_SPREAD, _LOG_PARAMS = 1.2, (math.log(2e6), math.log(1e8))
 # With no rule, the best value may be anywhere in its range, and the range's ends cost about this much ln(loss).
 _SPREADS_TO_END, _COST_AT_END = 1.5, 0.03
 _UNKNOWN_OPTION = 0.025
@@ -58,6 +60,8 @@ def _ruled_dial(name: str, planner: Planner, final: Scale) -> Dial:
         full = planner.complete(final.params, max(1.0, final.tokens), {})
         times = float(full["lr"]) * float(full["weight_decay"]) * final.tokens / float(full["batch_tokens"])
         curvature = float(np.interp(times, _TIMES_FORGOTTEN, (curvature, _DECAY_CURVATURE)))
+    if name == MOMENTUM:
+        spread = float(np.interp(math.log(final.params), _LOG_PARAMS, (spread, _MOMENTUM_SPREAD)))
     spread *= rules.doubt
     return Dial(name, partial(rule, name), spread, curvature, name == "lr", per_choice, below_one=name == MOMENTUM)
 

@@ -48,7 +48,8 @@ class Dial:
 
     def moved(self, rule: float, offset: float) -> float:
         if self.below_one:
-            return max(_LEAST_MOMENTUM, 1 - (1 - rule) * math.exp(offset))
+            # One figure is fine enough, and each new value makes the planner build its models again.
+            return max(_LEAST_MOMENTUM, 1 - float(f"{(1 - rule) * math.exp(offset):.1g}")) if offset else rule
         return rule * math.exp(offset) if self.unit is None else rule + offset * self.unit
 
     def offset(self, rule: float, value: float) -> float:

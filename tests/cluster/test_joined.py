@@ -107,11 +107,11 @@ def fetch(gpus):
     return [folder]
 site = Cluster(0, 2, False, 30, len, fetch)
 site.gather(60, 60)
-(short,) = site.shortages({{folder / "more": 2**50, **dict.fromkeys(folder.iterdir(), 9 << 20)}}).values()
-print(short.needed - 2**50)
+for short in site.shortages({{folder / "more": 2**50, **dict.fromkeys(folder.iterdir(), 9 << 20)}}).values():
+    print(short.needed - 2**50)
 site.close()
 """
-    assert cluster.ask(f"pass{code}").split() == ["0", "0"]
+    assert cluster.ask(f"pass{code}").split() == ["0"] * 3  # no claim yet, and neither node lacks a file
 
 
 @needs_nodes
