@@ -51,6 +51,8 @@ class Muon(torch.optim.AdamW):
         super().__init__(groups, **adamw)
         self.dtype = dtype
         self.peers: Any = None
+        # Or fp16's scaler would leave it to the fused AdamW to skip an overflow, which the matrices would take in.
+        self._step_supports_amp_scaling = False
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

@@ -132,8 +132,6 @@ def open_engine(recipe: Recipe, subject: Subject, device: torch.device, line: Li
             _drop_what_is_elsewhere(optimizer, stage)
         if isinstance(optimizer, Muon):
             optimizer.peers = mesh.peer_group
-            # Or fp16's scaler would leave it to the fused AdamW to skip an overflow, which the matrices would take in.
-            optimizer._step_supports_amp_scaling = False
         if layout.zero:
             optimizer = deepspeed_private.shardable(optimizer)
         parts = {"model": stage.as_pipeline()} if stage else {"model": model, "mpu": mesh.grid}

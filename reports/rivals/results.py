@@ -101,7 +101,7 @@ def _multipliers(rows: Rows) -> Iterator[str]:
 def _forecasts(rows: Rows) -> Iterator[str]:
     on_books = (row for name, row in rows.items() if name.startswith(("books", "gpt2", "pace")))
     # A run that serves two tables is kept under both names.
-    pairs = {(row["forecast"]["value"], row["validation"]) for row in on_books if row["forecast"]["value"]}
+    pairs = {(row["forecast"]["value"], row["validation"]) for row in on_books if row.get("forecast", {}).get("value")}
     if errors := [abs(forecast / found - 1) for forecast, found in pairs]:
         yield f"Over autotune's {len(errors)} runs on the books, the forecast's median error is {median(errors):.1%}.\n"
 
