@@ -1,6 +1,7 @@
 """torch.compile for one part of a model at a time. Equal blocks share their kernels, so depth adds no waiting."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import nn
 
 from autotune.nn.decoder import Block
 from autotune.nn.head import Head, fusable_error
+from autotune.nn.image_classifier import ImageClassifier
 from autotune.nn.mlp import Experts
+from autotune.nn.packing import ATTENTION
 
 
 def graphs_compiled() -> int:
@@ -17,14 +20,48 @@ def graphs_compiled() -> int:
     return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
 
 
+def why_compiling_fails(device: torch.device) -> str | None:
+    """Found by building one small kernel."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 def compile_for_training(part: nn.Module) -> None:
-    """Scoring runs as before: it is too short to pay for kernels of its own."""
+    """Whatever has new shapes in every batch is left out, or it would be compiled again and again."""
     if isinstance(part, Head):
         part.error = torch.compile(fusable_error)
-        return
-    if isinstance(part, Block) and isinstance(part.mlp, Experts):
-        part = part.attention  # the experts' shapes change with every batch
-    plain, compiled = part.forward, torch.compile(part.forward)
+    elif isinstance(part, Block) and isinstance(part.mlp, Experts):
+        _compile(part.attention)
+    elif any(map(_attends_packed, part.modules())):
+        for each in _beside_attention(part):
+            _compile(each, dynamic=True)
+    else:
+        # Images come in a few sizes at most, and the compiler fails on a convolutional net's general ones.
+        _compile(part, dynamic=False if isinstance(part, ImageClassifier) else None)
+
+
+def _attends_packed(module: nn.Module) -> bool:
+    return (
+        hasattr(module, "is_causal")
+        and getattr(getattr(module, "config", None), "_attn_implementation", "") == ATTENTION
+    )
+
+
+def _beside_attention(module: nn.Module) -> Iterator[nn.Module]:
+    """A transformers block's MLP and norms. torch's own layers are single kernels already."""
+    for child in module.children():
+        if not any(map(_attends_packed, child.modules())):
+            yield from [] if type(child).__module__.startswith("torch.nn") else [child]
+        elif not _attends_packed(child):
+            yield from _beside_attention(child)
+
+
+def _compile(part: nn.Module, dynamic: bool | None = None) -> None:
+    """Scoring runs as before: it is too short to pay for kernels of its own."""
+    plain, compiled = part.forward, torch.compile(part.forward, dynamic=dynamic)
 
     def forward(*given: Any, **named: Any) -> Any:
         return (compiled if torch.is_grad_enabled() else plain)(*given, **named)

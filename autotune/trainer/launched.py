@@ -1,7 +1,7 @@
 """Trains a recipe in processes that `torchrun` or `deepspeed` started. Needs neither Ray nor Optuna."""
 
-import importlib
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +15,13 @@ from autotune.cost.flops import affordable_steps
 from autotune.data.portion import Portion
 from autotune.data.prepare import prepare
 from autotune.data.sources import survey
+from autotune.nn.compiled import why_compiling_fails
 from autotune.recipe.job import final_job
 from autotune.recipe.model import Recipe
 from autotune.tasks.base import Evaluation, Request, Subject
 from autotune.tasks.catalogue import LOOP, OWN, kind_of
 from autotune.tasks.user_task import read_task
-from autotune.trainer.group import process_group
+from autotune.trainer.group import local_device, process_group
 from autotune.trainer.run import run_job
 
 # For the launcher's own start and end, which this process cannot see.
@@ -41,9 +42,9 @@ def train_launched(recipe_path: Path, out: Path, task: str | None = None) -> Eva
     if not budget.is_time:
         recipe = recipe.replace(steps=min(recipe.steps, affordable_steps(recipe, subject, budget.amount)))
     seconds = budget.amount - _LAUNCHER_SECONDS if budget.is_time else None
-    if "compile" in recipe.stack:
-        # No driver is there to start the job again. This way torch logs why it cannot compile, and runs uncompiled.
-        importlib.import_module("torch._dynamo").config.suppress_errors = True
+    if "compile" in recipe.stack and (cause := why_compiling_fails(local_device(recipe.layout.device))):
+        print(f"torch.compile cannot be used, so this rank trains uncompiled. The cause: {cause}", file=sys.stderr)
+        recipe = recipe.replace(techniques=recipe.techniques | {"compile": False})
     with process_group(recipe.layout.device, rank, ranks):
         distributed.barrier()  # every rank has seen that the folder is new
         if rank == 0:

@@ -1,11 +1,14 @@
 """Whole runs in which compiling, or the chosen recipe, fails."""
 
+import subprocess
+import sys
+
 import pytest
 
 import autotune
 from autotune.api.run import Run
 from autotune.recipe.job import Outcome
-from tests.support import make_recipe
+from tests.support import ROOT, make_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -21,9 +24,13 @@ def no_python_header(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
 
 
-def train_compiled(corpus_folder, tmp_path):
+def compiled_recipe(corpus_folder):
     recipe = make_recipe({"compile": True}, budget="3e10flops")
-    recipe = recipe.replace(data=recipe.data.model_copy(update={"sources": (str(corpus_folder),)}))
+    return recipe.replace(data=recipe.data.model_copy(update={"sources": (str(corpus_folder),)}))
+
+
+def train_compiled(corpus_folder, tmp_path):
+    recipe = compiled_recipe(corpus_folder)
     result = autotune.train(recipe, out=tmp_path / "run", quiet=True)
     assert result.status == "finished" and result.test and not result.recipe.techniques["compile"]
     assert (result.recipe.model, result.recipe.steps) == (recipe.model, recipe.steps)
@@ -54,3 +61,11 @@ def test_a_recipe_that_crashes_at_full_size_gives_way_to_the_next(corpus_folder,
     )
     assert result.status == "searched" and result.trials
     assert any("failed at full size" in note and "illegal memory access" in note for note in result.notes)
+
+
+def test_a_launched_recipe_runs_uncompiled_where_the_compiler_fails(corpus_folder, tmp_path, no_python_header):
+    compiled_recipe(corpus_folder).save(tmp_path / "recipe.yaml")
+    command = [sys.executable, ROOT / "trainer/train.py", tmp_path / "recipe.yaml", "--out", tmp_path / "run"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and (tmp_path / "run/model").is_dir(), done.stderr
+    assert "Python.h" in done.stderr

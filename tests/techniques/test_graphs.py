@@ -44,6 +44,7 @@ def test_the_formula_for_gpus_is_one_graph_for_all_blocks_and_one_for_the_loss(b
         ({"freezing": True}, 4),
         ({"adaptive_softmax": True}, 4),
         ({"patch_dropping": True}, 2),
+        ({"word_noise": True}, 3),  # a transformers model, whose packed records differ in every batch
     ],
     ids=lambda each: next(iter(each)) if isinstance(each, dict) else None,
 )
@@ -51,6 +52,13 @@ def test_techniques_that_change_shapes_compile_only_a_few_times(settings, most_g
     run(beds.of(next(iter(settings))), settings)
     assert 0 < counters["stats"]["unique_graphs"] <= most_graphs
     assert not counters["graph_break"]
+
+
+def test_a_convolutional_net_is_compiled_once_for_each_size(beds, counters, monkeypatch):
+    # aot_eager gets the strides of a norm over one pixel wrong. The real backend does not.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    run(beds["convnet"], {"progressive_resizing": True})
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (4, {})
 
 
 def test_a_steps_time_leaves_out_the_compiling_for_new_shapes(beds, monkeypatch):
