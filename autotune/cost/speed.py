@@ -46,6 +46,7 @@ class SpeedModel:
         self._factors = np.ones(_TERMS)
         self._seen: list[tuple[Step, float, float, tuple[str, ...]]] = []
         self._surcharges: dict[str, float] = {}
+        self._last: tuple[Workload, Step] | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -54,7 +55,10 @@ class SpeedModel:
     def step_seconds(self, workload: Workload) -> float:
         if workload.footprint.seconds is not None:
             return workload.footprint.seconds * workload.batch_tokens
-        return self._seconds(modelled_step(workload, self._hardware), workload.stack.uncertain)
+        # A job's steps and its scoring are priced one after the other.
+        if not self._last or self._last[0] is not workload:
+            self._last = workload, modelled_step(workload, self._hardware)
+        return self._seconds(self._last[1], workload.stack.uncertain)
 
     def _seconds(self, step: Step, uncertain: tuple[str, ...]) -> float:
         terms, overlaps = step

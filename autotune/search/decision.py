@@ -144,7 +144,7 @@ class Planner:
         settings = self._coordinates.realise(near, picks, offsets)
         if settings is None:
             return None
-        scales = self._coordinates.problem.final_scales(settings, self._spent)
+        scales = self._coordinates.problem.final_scales(settings, self._spent, near)
         scale = min(scales, key=lambda scale: abs(math.log(scale.params / near.params)))
         if scale.params != near.params and self._coordinates.problem.realise(scale, settings) != settings:
             return None

@@ -14,7 +14,7 @@ from autotune.search.problem import Choice, Option, Scale, Settings
 from autotune.search.prospects import Prospects
 from autotune.search.system import System
 from autotune.tasks.base import Scoring
-from autotune.tasks.sizes import AnySize
+from autotune.tasks.sizes import AnySize, nearest_size
 from autotune.techniques.precision import Fp8
 
 # A trial on each rung costs about this share of the search's allowance.
@@ -172,13 +172,16 @@ class Ladder:
         self._open = [scale for scale in ranks if ranks[scale] <= most_ranks and self.cost(scale, {}) < math.inf]
         return left * max((ranks[scale] for scale in self._open), default=0) / self._planner.slots
 
-    def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
+    def final_scales(self, settings: Settings, spent: float, near: Scale | None = None) -> Sequence[Scale]:
         planner, allowance = self._planner, self._final_allowance(spent)
-        systems = {size: planner.system_for(size, settings, self._whole_allowance) for size in self._final_sizes}
-        scales = [
-            Scale(size.params, planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens))
-            for size, system in systems.items()
-        ]
+
+        def scale_of(size: AnySize) -> Scale:
+            system = planner.system_for(size, settings, self._whole_allowance)
+            return Scale(size.params, planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens))
+
+        if near and (nearest := scale_of(nearest_size(self._final_sizes, near.params))).tokens:
+            return [nearest]
+        scales = [*map(scale_of, self._final_sizes)]
         return [scale for scale in scales if scale.tokens] or [Scale(scales[0].params, 1.0)]
 
     def realise(self, scale: Scale, settings: Settings) -> Settings | None:

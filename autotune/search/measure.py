@@ -85,31 +85,33 @@ class Gauge:
             return
         # The first probe is uncompiled, which tells a fault of the recipe from one of the compiler.
         self._compiles_probes, confirm = False, confirm or not explore
-        if (best := self._first_that_fits(recipe_on, allowance, confirm)) is None:
+        longer = confirm * allowance / (3 if explore else 2)
+        if (best := self._first_that_fits(recipe_on, allowance, longer)) is None:
             return
         if explore:
             best = self._best_kernels(recipe_on, best)
         self._observe(best, anchor=confirm)
         planner.use(best.system)
-        if confirm or not planner.timed or allowance >= _WAITS_TO_EXPLORE * planner.compiler.wait:
-            best = self._compiled(recipe_on, best, allowance, confirm)
+        if can_wait := not planner.timed or allowance >= _WAITS_TO_EXPLORE * planner.compiler.wait:
+            best = self._compiled(best, longer, confirm)
         if fp8:
             self._time_fp8(recipe_on, best)
         if explore:
             best, rivals = self._best_layout(recipe_on, best)
             planner.use(best.system, rivals)
-            if confirm:
-                planner.speed.anchor(best.probed, best.probed_seconds)
+        if confirm:
+            best = best if can_wait else self._compiled(best, longer, confirm)
+            planner.speed.anchor(best.probed, best.probed_seconds)
 
     def _observe(self, timed: _Timed, anchor: bool = False) -> None:
         self._planner.speed.observe(timed.probed, timed.probed_seconds, _STEPS, anchor)
 
-    def _compiled(self, recipe_on: RecipeOn, plain: _Timed, allowance: float, confirm: bool) -> _Timed:
+    def _compiled(self, plain: _Timed, seconds_of_steps: float, confirm: bool) -> _Timed:
         """Times it compiled. If that fails or is slower, the run goes on without, and says so."""
         planner, compiler, recipe = self._planner, self._planner.compiler, plain.recipe
         if "compile" not in recipe.stack:
             return plain
-        steps = max(self._steps(recipe, allowance, confirm), _STEPS_OF_A_RAMP * recipe.stack.varies)
+        steps = max(self._steps(recipe, seconds_of_steps), _STEPS_OF_A_RAMP * recipe.stack.varies)
         if not self._affords(steps, recipe):
             return plain
         outcome = self._probe(recipe, steps)
@@ -120,8 +122,9 @@ class Gauge:
         elif not (seconds := outcome.step_seconds):
             return plain
         elif seconds < _CLEARLY_SLOWER * plain.probed_seconds or compiler.is_pinned:
+            waited = outcome.stepping_seconds - outcome.steps * seconds
             # A shorter wait may only mean that these kernels were in the cache.
-            compiler.wait = max(compiler.wait, outcome.stepping_seconds - outcome.steps * seconds)
+            compiler.wait = max(compiler.wait, waited / (1 + recipe.stack.varies))
             compiler.has_worked = self._compiles_probes = True
             self._observe(timed := _Timed(plain.system, recipe, seconds, self._workload(recipe), seconds), confirm)
             return timed
@@ -152,20 +155,17 @@ class Gauge:
     def _workload(self, recipe: Recipe) -> Workload:
         return Workload.of(recipe, self._planner.subject)
 
-    def _steps(self, recipe: Recipe, allowance: float, confirm: bool) -> int:
-        if not (confirm and self._planner.timed):
-            return _STEPS
-        return max(
-            _STEPS, min(_MOST_CONFIRMING_STEPS, int(allowance / 2 / self._planner.step_cost(self._workload(recipe))))
-        )
+    def _steps(self, recipe: Recipe, seconds: float) -> int:
+        fitting = int(seconds / self._planner.step_cost(self._workload(recipe))) if self._planner.timed else 0
+        return max(_STEPS, min(_MOST_CONFIRMING_STEPS, fitting))
 
-    def _first_that_fits(self, recipe_on: RecipeOn, allowance: float, confirm: bool) -> _Timed | None:
+    def _first_that_fits(self, recipe_on: RecipeOn, allowance: float, seconds_of_steps: float) -> _Timed | None:
         planner, error = self._planner, None
         while recipe := recipe_on(planner.system):
             # Speed does not size a FLOP budget's run, so a tiny one is not spent on measuring it.
             if not planner.timed and _STEPS * self._workload(recipe).step_flops > allowance:
                 return None
-            steps = self._steps(recipe, allowance, confirm and "compile" not in recipe.stack)
+            steps = self._steps(recipe, seconds_of_steps * ("compile" not in recipe.stack))
             outcome, timed = self._time(planner.system, recipe, steps)
             if outcome.status == "crashed":
                 raise ProbeFailed(f"Training fails here:\n{outcome.error}")

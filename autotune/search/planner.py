@@ -238,8 +238,8 @@ class Planner:
         return self.speed.step_seconds(workload) if self.timed else workload.step_flops
 
     def wait_for(self, workload: Workload) -> float:
-        """The seconds that compiling adds to a job."""
-        return self.compiler.wait * ("compile" in workload.stack)
+        """The seconds that compiling adds to a job. One whose steps vary compiles again for its other shapes."""
+        return self.compiler.wait * ("compile" in workload.stack) * (1 + workload.stack.varies)
 
     def seconds_of(self, size: AnySize, tokens: float, system: System) -> float:
         """The time in the steps of the formula's recipe."""

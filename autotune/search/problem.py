@@ -94,9 +94,10 @@ class Problem(Protocol):
     def trial_scales(self) -> Sequence[Scale]:
         """The scales at which trials can be bought."""
 
-    def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
+    def final_scales(self, settings: Settings, spent: float, near: Scale | None = None) -> Sequence[Scale]:
         """The final runs these settings can afford once the search has spent so much: one per model
-        size, the formula's first. Never empty."""
+        size, the formula's first. Never empty. Given a scale `near`, only the one nearest its size is wanted,
+        and the others may be left out."""
 
     def realise(self, scale: Scale, settings: Settings) -> Settings | None:
         """The nearest settings that can run at this scale, or None if the combination cannot."""

@@ -125,9 +125,11 @@ def test_a_long_run_times_its_layouts_compiled_and_learns_the_wait(tmp_path):
     assert (planner.system.is_compiled, planner.compiler.wait, notes) == (True, pytest.approx(50), [])
 
 
-def test_a_short_allowance_goes_on_layouts_and_not_on_waiting(tmp_path):
-    probed, _ = measure(planner := of_one_size(), tmp_path, allowance=100)
-    assert len(probed) > 1 and not any(each.techniques["compile"] for each in probed)
+@pytest.mark.parametrize("confirm", [False, True])
+def test_a_short_allowance_goes_on_layouts_and_only_the_final_recipe_waits(confirm, tmp_path):
+    probed, _ = measure(planner := of_one_size(), tmp_path, allowance=100, confirm=confirm)
+    assert len(probed) > 2
+    assert [each.techniques["compile"] for each in probed] == [False] * (len(probed) - 1) + [confirm]
     assert planner.system.is_compiled
 
 
