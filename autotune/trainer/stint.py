@@ -66,7 +66,8 @@ class Stint:
         origin, watch, status, allowances = self._origin, self._watch, None, self._allowances
         self._line.enter(Phase.COMPILING if allowances.compiling else Phase.FIRST_STEP, allowances.step(None))
         stepping, resumed, lr_factor = 0.0, time.monotonic(), self._job.recipe.stack.lr_factor
-        for step in train_steps(self._engine, self._batches, lr_factor, pace, self._order, _MOST_QUEUED_STEPS):
+        queued = 1 if self._job.pause_after else _MOST_QUEUED_STEPS
+        for step in train_steps(self._engine, self._batches, lr_factor, pace, self._order, queued):
             watch.see(step)
             if step.later:
                 continue
@@ -105,7 +106,7 @@ class Stint:
     def _order(self, number: int, spent: float) -> Order:
         if not self._job.keeping or spent >= 1:
             return Order.GO_ON
-        if self._line.wants_pause or number >= (self._job.pause_after or math.inf):
+        if self._line.wants_pause or number == self._job.pause_after:
             return Order.PAUSE
         return Order.CHECKPOINT if not self._writer and self._cadence.is_due(spent) else Order.GO_ON
 

@@ -43,6 +43,7 @@ machine, but seeds and tables differ in machine: compare down a column.
 - The **multiplier** is the budget that a rival needs for autotune's mean score at {SHORT} s, over {SHORT} s. It is
   interpolated in log time between {SHORT} s and {LONG} s, and only bounded outside them.
 """
+_PACE_TARGETS = "The targets are within 8 s, and 93% or more. A probe's steps do not count as training."
 
 Rows = dict[str, dict[str, Any]]
 Scores = dict[tuple[str, int], dict[str, float]]
@@ -150,7 +151,7 @@ def _pace(rows: Rows) -> Iterator[str]:
     if not (runs := {name.split()[1]: row for name, row in rows.items() if name.startswith("pace ")}):
         yield from ("Not measured yet.", "")
         return
-    yield from (_machines(rows, "pace"), "", "The targets are under 12 s, and 85% or more.", "")
+    yield from (_machines(rows, "pace"), "", _PACE_TARGETS, "")
     yield from (
         "| Seed | To the first trial's first step | Cores' time in training steps | Test score | Seconds |",
         "|---" * 5 + "|",
