@@ -105,6 +105,8 @@ class FinalRun:
         run, ledger = self._run, self._ledger
         until = run.past.latest["committed"]["until"] * ledger.total.amount
         seconds = min(run.seconds_left, until - ledger.spent if run.timed else math.inf)
+        if not self._has_steps:  # a user's own loop has no checkpoint to start again from
+            return seconds
         scored = scored_tokens(self._subject, job.recipe.seq_len, job.scorings) / job.recipe.planned_tokens
         scoring = seconds * scored * self._subject.footprint(job.recipe.blueprint).scoring_share
         spare = self._pool.timeouts.heartbeat + self._restart_seconds + scoring
