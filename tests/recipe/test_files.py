@@ -115,6 +115,12 @@ def test_every_kept_recipe_loads_and_fits_the_schema(path):
             jsonschema.validate(values | mistake, recipe_schema())
 
 
+def test_the_ready_recipes_for_gpus_are_compiled():
+    assert [each.techniques["compile"] for each in map(Recipe.load, READY) if each.layout.device == "cuda"] == [
+        True
+    ] * 2
+
+
 def test_each_ready_recipe_is_marked_as_measured_or_planned():
     page = (ROOT / "docs/recipes.md").read_text()
     marks = {path.name: Recipe.load(path).origin.basis for path in READY}

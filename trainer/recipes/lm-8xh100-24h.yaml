@@ -8,18 +8,18 @@ data:
   tokenizer: bpe-65536
   fingerprint: ''
 model:
-  width: 2304
-  layers: 25
-  heads: 18
+  width: 2432
+  layers: 26
+  heads: 19
   vocab_size: 65536
 seq_len: 2048
-batch_tokens: 655360
-lr: 0.015
-weight_decay: 0.00703
+batch_tokens: 688128
+lr: 0.00381
+weight_decay: 0.0645
 # Exact under a FLOP budget; under a time budget, only an upper limit.
-steps: 12207031250
+steps: 11625744047
 # How many the run was planned to see.
-tokens: 23771217920
+tokens: 26600275968
 seed: 0
 # `autotune techniques NAME` explains each. A switch that is not listed is off.
 techniques:
@@ -32,8 +32,12 @@ techniques:
   tied_embeddings: false
   fused_attention: true
   zero_init: true
+  adaptive_softmax: false
+  smeared_keys: false
+  bigram_embedding: false
+  value_embeddings: false
   optimizer: muon
-  muon.momentum: 0.9
+  muon.momentum: 0.98
   muon.adam_ratio: 0.5
   muon.eps: 1.0e-08
   clipping: false
@@ -42,23 +46,24 @@ techniques:
   schedule: wsd
   wsd.decay: 0.65
   precision: bf16
-  compile: false
+  compile: true
 # Changes speed and memory only. dp x micro_batch x grad_accum x seq_len = batch_tokens.
 layout:
   device: cuda
   dp: 8
   threads: 1
   zero: 2
-  micro_batch: 10
-  grad_accum: 4
+  micro_batch: 7
+  grad_accum: 6
   half_weights: true
 # Given another budget or other devices, each of these keeps its ratio to its rule.
 scaling:
   params: tokens / min(14, max(3, 10 * (tokens / 2e6) ** 0.5))
   batch_tokens: max(512, 0.77 * tokens ** 0.571)
   seq_len: min(2048, max(16, 42 * (tokens / 3e5) ** 0.45))
-  lr: 0.05 * (max(tokens / batch_tokens, 100) / 300) ** -0.25
-  weight_decay: 1 / (lr * (0.25 * tokens / batch_tokens + 300))
+  lr: 0.05 * (max(tokens / batch_tokens, 100) / 300) ** -0.25 * max(1, params / 8e6) ** -0.25
+  weight_decay: 1 / (lr * (min(0.25, max(0.25 * (params / 2e6) ** -0.5, 0.083 * (tokens / params / 20) ** -0.5)) * tokens / batch_tokens + 300))
+  muon.momentum: 1 - min(0.1, max(0.1 * (params / 2e6) ** -0.5, 0.029 * (tokens / batch_tokens / 1e4) ** -0.5, 0.02))
 # Where this recipe came from.
 origin:
   basis: planned
