@@ -1,11 +1,12 @@
-"""A day's search in simulated time. Planner, ladder, policy, controller and placing are the real ones."""
+"""A day in simulated time. Planner, gauge, ladder, policy, controller and placing are the real ones."""
 
 import heapq
 import math
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 from autotune.api.tune import MOST_SEARCH_SHARE
 from autotune.cluster.pool import Pool
 from autotune.cluster.site import Seat, Site
+from autotune.cluster.timeouts import Timeouts
 from autotune.cluster.trials import ControllerSearcher
 from autotune.core.budget import Budget
 from autotune.core.cards import read_hardware
@@ -23,11 +25,13 @@ from autotune.core.devices import Devices
 from autotune.core.journal import Journal
 from autotune.core.ledger import Ledger
 from autotune.cost.flops import Workload
-from autotune.cost.step import predict_step
-from autotune.recipe.job import Job, Outcome
-from autotune.recipe.model import Data
+from autotune.cost.speed import modelled_step
+from autotune.recipe.job import Job, Outcome, final_job
+from autotune.recipe.model import Data, Recipe
 from autotune.search.controller import Controller
+from autotune.search.final import recipe_within
 from autotune.search.ladder import Ladder
+from autotune.search.measure import Gauge
 from autotune.search.planner import Planner
 from autotune.search.problem import Scale, Settings
 from autotune.search.study import open_study
@@ -38,9 +42,10 @@ from autotune.tasks.base import ENDLESS, Request
 from autotune.tasks.outlines import sketch
 
 DAY = 86400.0
-SETUP_SECONDS = 10.0
-TIMING_ERROR, LOSS_NOISE = 0.1, 0.002
+SETUP_SECONDS, COMPILE_SECONDS = 10.0, 30.0
+TIMING_ERROR, PROBE_ERROR, LOSS_NOISE = 0.1, 0.02, 0.002
 _GPUS_IN_A_NODE = 8
+_MEASURING_SECONDS = 600.0
 
 
 class Clock:
@@ -76,11 +81,38 @@ class _Devices(Pool):
         return _Gang(slots)
 
 
-class _Training:
+class _Hardware:
+    """Takes the cost model's time, with that of setting up and compiling."""
+
+    def __init__(self, planner: Planner, seed: int) -> None:
+        self._planner, self._random = planner, np.random.default_rng([seed, 1])
+
+    def step_seconds(self, recipe: Recipe) -> float:
+        return modelled_step(Workload.of(recipe, self._planner.subject), self._planner.devices.hardware).seconds
+
+    def run(self, job: Job, seconds: float = math.inf, error: float = TIMING_ERROR) -> Outcome:
+        """Like the trainer, it takes fewer steps if it would not end in `seconds`."""
+        recipe, planner = job.recipe, self._planner
+        workload = Workload.of(recipe, planner.subject)
+        wait = COMPILE_SECONDS * ("compile" in recipe.stack) * (1 + recipe.stack.varies)
+        step = self.step_seconds(recipe) * self._random.lognormal(0, error)
+        scored = sum(planner.subject.scored_tokens(each, recipe.seq_len) for each in job.scorings.values())
+        around = SETUP_SECONDS + wait + step * workload.footprint.scoring_share * scored / recipe.batch_tokens
+        steps = max(1, int(min(recipe.steps, (seconds - around) / step)))
+        times = around + steps * step, SETUP_SECONDS, step, wait + steps * step
+        return Outcome("finished", None, steps, workload.run_flops(steps), *times)
+
+    def seconds_at_peak(self, recipe: Recipe, steps: int) -> float:
+        """One device's, at its bf16 peak, for the model's own FLOPs."""
+        flops = self._planner.subject.footprint(recipe.blueprint).training_flops * steps * recipe.batch_tokens
+        return flops / (1e12 * self._planner.devices.hardware.tflops["bf16"])
+
+
+class _Losses:
     """Chinchilla's law, with best values and effects drawn from the search's own priors."""
 
-    def __init__(self, planner: Planner, ladder: Ladder, seed: int) -> None:
-        self._planner, self._ladder = planner, ladder
+    def __init__(self, ladder: Ladder, seed: int) -> None:
+        self._ladder = ladder
         random = self._random = np.random.default_rng(seed)
         self._best = {dial.name: random.normal(0, dial.spread) for dial in ladder.dials}
         self._effects = {
@@ -92,84 +124,117 @@ class _Training:
     def loss(self, scale: Scale, settings: Settings) -> float:
         rise = sum(self._effects.get(item, 0.0) for item in settings.items())
         for dial in self._ladder.dials:
-            offset = dial.offset(dial.rule(scale, settings), float(settings[dial.name]))
+            offset = dial.offset(dial.rule(scale, settings), float(settings.get(dial.name, dial.rule(scale, settings))))
             rise += dial.curvature * (offset - self._best[dial.name]) ** 2
         return (1.69 + 406.4 / scale.params**0.34 + 410.7 / scale.tokens**0.28) * math.exp(rise)
 
-    def run(self, job: Job, settings: Settings, seconds: float) -> Outcome:
-        """Like the trainer, it takes fewer steps if it would not end in `seconds`."""
-        recipe, planner, random = job.recipe, self._planner, self._random
-        workload = Workload.of(recipe, planner.subject)
-        step = predict_step(workload, planner.devices.hardware).seconds * random.lognormal(0, TIMING_ERROR)
-        scored = sum(planner.subject.scored_tokens(each, recipe.seq_len) for each in job.scorings.values())
-        around = SETUP_SECONDS + step * workload.footprint.scoring_share * scored / recipe.batch_tokens
-        steps = max(1, min(recipe.steps, int((seconds - around) / step)))
-        loss = self.loss(Scale(recipe.model.params, steps * recipe.batch_tokens), settings)
-        scores = dict.fromkeys(job.scorings, loss * random.lognormal(0, LOSS_NOISE))
-        flops = workload.run_flops(steps)
-        return Outcome("finished", None, steps, flops, around + steps * step, SETUP_SECONDS, step, scores=scores)
+    def scored(self, job: Job, settings: Settings, outcome: Outcome) -> Outcome:
+        loss = self.loss(Scale(job.recipe.model.params, outcome.steps * job.recipe.batch_tokens), settings)
+        return replace(outcome, scores=dict.fromkeys(job.scorings, loss * self._random.lognormal(0, LOSS_NOISE)))
 
 
 @dataclass(frozen=True)
 class Span:
-    start: float
-    end: float
-    slots: list[int]
+    """A job's time on its devices, from setting up to scoring."""
+
+    seconds: float
+    devices: int
+    at_peak: float
+    recipe: Recipe
+
+    @property
+    def held(self) -> float:
+        return self.seconds * self.devices
 
 
 @dataclass(frozen=True)
 class Simulated:
-    spans: list[Span]
-    devices: int
+    trials: list[Span]
+    final: Span
+    """From the search's end, so with the probes that confirm it."""
     seconds: float
     thinking: float
-    share_of_peak: float
-    """The trials' FLOPs, over what the devices could do in the search's time."""
 
-    @property
-    def busy(self) -> float:
-        held = sum((each.end - each.start - SETUP_SECONDS) * len(each.slots) for each in self.spans)
-        return held / (self.devices * self.seconds)
+    def figures(self) -> dict[str, float]:
+        trials, whole = self.trials, self.final.devices * self.seconds
+        shares, at_peak = [each.at_peak / each.held for each in trials], sum(each.at_peak for each in trials)
+        dense = [each for each in trials if all(one.niche != "mlp matrices" for one in each.recipe.stack.techniques)]
+        return {
+            "trials": len(trials),
+            "seconds": self.seconds,
+            "thinking": self.thinking,
+            "busy": sum(each.held - SETUP_SECONDS * each.devices for each in trials) / whole,
+            "trials_of_peak": at_peak / sum(each.held for each in trials),
+            "dense_of_peak": sum(each.at_peak for each in dense) / sum(each.held for each in dense),
+            "least_of_peak": min(shares),
+            "most_of_peak": max(shares),
+            "search_of_peak": at_peak / whole,
+            "final_of_peak": self.final.at_peak / self.final.held,
+            "fp8_trials": sum("fp8" in each.recipe.stack for each in trials),
+            "fp8_final": "fp8" in self.final.recipe.stack,
+        }
 
 
-def _planner(gpus: int, seed: int) -> Planner:
+def _planner(gpus: int, seed: int, fp8: bool) -> Planner:
     devices = Devices.like(read_hardware(f"{gpus}xH100"))
     outline = sketch("lm", Request((), {}, None, None, None, devices), ENDLESS, "bpe-32768")
-    dimensions = Dimensions(Space(), outline.traits, outline.rules, outline.seq_len)
+    space = Space({} if fp8 else {"precision": "bf16"})
+    dimensions = Dimensions(space, outline.traits, outline.rules, outline.seq_len)
     data, formula = Data(tokenizer=outline.tokenizer), Formula(rules=outline.rules)
     planner = Planner(outline, data, devices, dimensions, formula, True, seed)
     planner.use_predicted_system(DAY)
-    planner.setup_seconds = SETUP_SECONDS
     return planner
 
 
-def simulate(gpus: int, seed: int) -> Simulated:
-    """The processor time of every decision passes on the simulated clock."""
-    planner, clock, allowance = _planner(gpus, seed), Clock(), MOST_SEARCH_SHARE * DAY
-    ladder = Ladder(planner, allowance, lambda spent: DAY - spent)
-    training, policy = _Training(planner, ladder, seed), open_study(ladder, None, seed)
+def _search(
+    searcher: ControllerSearcher, hardware: _Hardware, losses: _Losses, clock: Clock
+) -> tuple[list[Span], float]:
+    """The trials, and the processor time of the decisions, which passes on the simulated clock."""
+    spans, running, names, thinking = list[Span](), list[tuple[float, str, Outcome]](), map(str, count()), 0.0
+    while True:
+        began = time.process_time()
+        if running and running[0][0] <= clock.now:
+            _, name, outcome = heapq.heappop(running)
+            searcher.on_trial_complete(name, {"outcome": outcome})
+        config = searcher.suggest(name := next(names))
+        thinking += (thought := time.process_time() - began)
+        clock.now += thought
+        if isinstance(config, dict):
+            order = config.pop("order")
+            outcome = losses.scored(order.job, config, hardware.run(order.job, order.deadline.finish_by - clock.now))
+            at_peak = hardware.seconds_at_peak(order.job.recipe, outcome.steps)
+            spans.append(Span(outcome.seconds, len(order.gang), at_peak, order.job.recipe))
+            heapq.heappush(running, (clock.now + outcome.seconds, name, outcome))
+        elif running:
+            clock.now = max(clock.now, running[0][0])
+        elif config == searcher.FINISHED:
+            return spans, thinking
+
+
+def simulate(gpus: int, seed: int, fp8: bool = False) -> Simulated:
+    planner, clock, allowance = _planner(gpus, seed, fp8), Clock(), MOST_SEARCH_SHARE * DAY
+    hardware = _Hardware(planner, seed)
+
+    def probe(job: Job) -> Outcome:
+        clock.now += (outcome := hardware.run(job, error=PROBE_ERROR)).seconds
+        return outcome
+
     with tempfile.TemporaryDirectory() as folder, mock.patch("autotune.search.controller.time", clock):
         ledger = Ledger(Budget(DAY, "seconds"), 0.0, Journal(Path(folder, "journal")), clock.monotonic)
-        controller = Controller(policy, ladder, planner, ledger, allowance)
-        pool = _Devices(_Nodes(planner.devices), Path(folder), Path(folder), None, math.inf)
-        searcher = ControllerSearcher(controller, pool)
-        spans, running, names, thinking = list[Span](), list[tuple[float, str, Outcome]](), map(str, count()), 0.0
-        while True:
-            began = time.process_time()
-            if running and running[0][0] <= clock.now:
-                _, name, outcome = heapq.heappop(running)
-                searcher.on_trial_complete(name, {"outcome": outcome})
-            config = searcher.suggest(name := next(names))
-            thinking += (thought := time.process_time() - began)
-            clock.now += thought
-            if isinstance(config, dict):
-                order = config.pop("order")
-                outcome = training.run(order.job, config, order.deadline.finish_by - clock.now)
-                spans.append(Span(clock.now, clock.now + outcome.seconds, order.gang))
-                heapq.heappush(running, (spans[-1].end, name, outcome))
-            elif running:
-                clock.now = max(clock.now, running[0][0])
-            elif config == searcher.FINISHED:
-                break
-    peak = gpus * clock.now * 1e12 * planner.devices.hardware.tflops["bf16"]
-    return Simulated(spans, gpus, clock.now, thinking, ledger.flops / peak)
+        gauge, size = Gauge(planner, ledger, probe), planner.final_size(DAY)
+        tokens = planner.tokens_for(size, {}, planner.system, DAY)
+        gauge.choose_system(partial(planner.recipe, size, tokens, {}), _MEASURING_SECONDS, fp8=True)
+        began = clock.now
+        ladder = Ladder(planner, allowance, lambda spent: DAY - began - spent)
+        controller = Controller(open_study(ladder, None, seed), ladder, planner, ledger, allowance)
+        pool = _Devices(_Nodes(planner.devices), Path(folder), Path(folder), None, Timeouts())
+        trials, thinking = _search(ControllerSearcher(controller, pool), hardware, _Losses(ladder, seed), clock)
+        ended, best = clock.now, controller.recommend()
+        recipe_on = partial(recipe_within, planner, size := ladder.size(best.scale), best.settings, DAY - ended)
+        planner.use(planner.system_for(size, best.settings, DAY - ended))
+        gauge.choose_system(recipe_on, _MEASURING_SECONDS, explore=False)
+    recipe = recipe_on(planner.system)
+    assert recipe
+    steps = hardware.run(final_job(recipe.replace(steps=ENDLESS), planner.subject), DAY - clock.now, 0.0).steps
+    final = Span(DAY - ended, gpus, hardware.seconds_at_peak(recipe, steps), recipe)
+    return Simulated(trials, final, ended - began, thinking)
