@@ -7,6 +7,7 @@ import pytest
 
 import autotune
 from autotune.api.run import Run
+from autotune.cluster.pool import Pool
 from autotune.recipe.job import Outcome
 from tests.support import ROOT, make_recipe
 
@@ -46,6 +47,20 @@ def test_a_ready_recipe_runs_uncompiled_where_the_compiler_fails(corpus_folder, 
     assert "Python.h" in train_compiled(corpus_folder, tmp_path)
 
 
+def test_a_final_run_whose_compiling_always_hangs_goes_on_uncompiled(corpus_folder, tmp_path, monkeypatch):
+    real, hangs = Pool.run, []
+
+    def run(pool, job, *rest):
+        if "compile" not in job.recipe.stack:
+            return real(pool, job, *rest)
+        hangs.append(job)
+        return Outcome("lost", "rank 0 was stuck in compiling", hung_in="compiling")
+
+    monkeypatch.setattr(Pool, "run", run)
+    assert "uncompiled" in train_compiled(corpus_folder, tmp_path)
+    assert len(hangs) == 2
+
+
 def test_a_recipe_that_crashes_at_full_size_gives_way_to_the_next(corpus_folder, tmp_path, monkeypatch):
     real, crashed = Run.run_job, []
 
@@ -57,7 +72,7 @@ def test_a_recipe_that_crashes_at_full_size_gives_way_to_the_next(corpus_folder,
 
     monkeypatch.setattr(Run, "run_job", run_job)
     result = autotune.tune(
-        budget="2m", search_budget="50s", no_train=True, data=corpus_folder, out=tmp_path / "run", quiet=True
+        budget="2m", search_budget="50s", no_train=True, cpus=1, data=corpus_folder, out=tmp_path / "run", quiet=True
     )
     assert result.status == "searched" and result.trials
     assert any("failed at full size" in note and "illegal memory access" in note for note in result.notes)
