@@ -34,7 +34,7 @@ class SweepProblem:
     def trial_scales(self) -> Sequence[Scale]:
         return self.open_cells()
 
-    def final_scales(self, settings: Settings, spent: float, near: Scale | None = None) -> Sequence[Scale]:
+    def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
         return [self.target]
 
     def baseline(self, scale: Scale) -> None:

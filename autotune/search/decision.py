@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune.search.coordinates import Coordinates, Floats, Picks, Run
 from autotune.search.history import History
-from autotune.search.problem import Scale, Settings
+from autotune.search.problem import PricesOneSize, Scale, Settings
 
 # What a final run that blows up or crashes is taken to cost, in ln(loss).
 _COST_OF_FAILURE = 0.1
@@ -144,9 +144,11 @@ class Planner:
         settings = self._coordinates.realise(near, picks, offsets)
         if settings is None:
             return None
-        scales = self._coordinates.problem.final_scales(settings, self._spent, near)
+        problem = self._coordinates.problem
+        nearest = problem.final_scale_near(settings, self._spent, near) if isinstance(problem, PricesOneSize) else None
+        scales = [nearest] if nearest else problem.final_scales(settings, self._spent)
         scale = min(scales, key=lambda scale: abs(math.log(scale.params / near.params)))
-        if scale.params != near.params and self._coordinates.problem.realise(scale, settings) != settings:
+        if scale.params != near.params and problem.realise(scale, settings) != settings:
             return None
         return Plan(picks, offsets, scale, settings)
 

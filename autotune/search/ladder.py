@@ -172,16 +172,17 @@ class Ladder:
         self._open = [scale for scale in ranks if ranks[scale] <= most_ranks and self.cost(scale, {}) < math.inf]
         return left * max((ranks[scale] for scale in self._open), default=0) / self._planner.slots
 
-    def final_scales(self, settings: Settings, spent: float, near: Scale | None = None) -> Sequence[Scale]:
+    def _final_scale(self, size: AnySize, settings: Settings, spent: float) -> Scale:
         planner, allowance = self._planner, self._final_allowance(spent)
+        system = planner.system_for(size, settings, self._whole_allowance)
+        return Scale(size.params, planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens))
 
-        def scale_of(size: AnySize) -> Scale:
-            system = planner.system_for(size, settings, self._whole_allowance)
-            return Scale(size.params, planner.tokens_for(size, settings, system, allowance, planner.held_out_tokens))
+    def final_scale_near(self, settings: Settings, spent: float, near: Scale) -> Scale | None:
+        scale = self._final_scale(nearest_size(self._final_sizes, near.params), settings, spent)
+        return scale if scale.tokens else None
 
-        if near and (nearest := scale_of(nearest_size(self._final_sizes, near.params))).tokens:
-            return [nearest]
-        scales = [*map(scale_of, self._final_sizes)]
+    def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
+        scales = [self._final_scale(size, settings, spent) for size in self._final_sizes]
         return [scale for scale in scales if scale.tokens] or [Scale(scales[0].params, 1.0)]
 
     def realise(self, scale: Scale, settings: Settings) -> Settings | None:

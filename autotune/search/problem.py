@@ -7,7 +7,7 @@ clock: four seconds on one of two devices cost two.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 Value = bool | int | float | str
 Settings = Mapping[str, Value]
@@ -76,6 +76,14 @@ class Choice:
     options: tuple[Option, ...]
 
 
+@runtime_checkable
+class PricesOneSize(Protocol):
+    """What a problem may add if pricing every size is slow."""
+
+    def final_scale_near(self, settings: Settings, spent: float, near: Scale) -> Scale | None:
+        """The one of `final_scales` whose size is nearest to `near`'s. None if that size cannot run."""
+
+
 class Problem(Protocol):
     @property
     def dials(self) -> Sequence[Dial]: ...
@@ -94,10 +102,9 @@ class Problem(Protocol):
     def trial_scales(self) -> Sequence[Scale]:
         """The scales at which trials can be bought."""
 
-    def final_scales(self, settings: Settings, spent: float, near: Scale | None = None) -> Sequence[Scale]:
+    def final_scales(self, settings: Settings, spent: float) -> Sequence[Scale]:
         """The final runs these settings can afford once the search has spent so much: one per model
-        size, the formula's first. Never empty. Given a scale `near`, only the one nearest its size is wanted,
-        and the others may be left out."""
+        size, the formula's first. Never empty."""
 
     def realise(self, scale: Scale, settings: Settings) -> Settings | None:
         """The nearest settings that can run at this scale, or None if the combination cannot."""

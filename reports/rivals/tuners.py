@@ -152,4 +152,4 @@ def search(name: str, share: float, run: Run, pool: Pool, planner: Planner, *_: 
     if min(losses.values(), default=FAILED) >= FAILED:
         return None
     size, settings = box.read(min(losses, key=losses.__getitem__).config)
-    return Chosen(size, settings, lambda _: None, lambda _: None, lambda *_: {})
+    return Chosen(size, settings, lambda _: None, lambda _: None, lambda *_: {}, list)

@@ -79,7 +79,7 @@ class World:
             for params in sizes
         ]
 
-    def final_scales(self, settings: Settings, spent: float, near: Scale | None = None) -> list[Scale]:
+    def final_scales(self, settings: Settings, spent: float) -> list[Scale]:
         seconds = max(self.budget - (0 if self.search_is_free else spent), 1.0)
         compute = seconds / SECONDS_PER_PARAM_TOKEN / self._slowdown(settings)
         return [self._scale(size, compute / size) for size in (1e6, 3e5, 4.5e5, 7e5, 1.4e6, 2e6, 3e6)]
