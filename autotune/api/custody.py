@@ -14,6 +14,7 @@ from autotune.core.jsonio import to_json
 from autotune.exports.tensorboard import EventFile
 from autotune.recipe.checkpoint import MANIFEST, Manifest, Position, checked
 from autotune.recipe.model import Recipe
+from autotune.search.compiling import uncompiled
 
 if TYPE_CHECKING:
     from autotune.cluster.site import Site
@@ -77,8 +78,9 @@ class Custody:
         return self._last_checked[1]
 
     def _is_of_this_recipe(self, manifest: Manifest) -> bool:
-        theirs = Recipe.model_validate(manifest.recipe)
-        return all(getattr(theirs, name) == getattr(self._recipe, name) for name in _DEFINING)
+        """A run may go on uncompiled, which changes nothing that a checkpoint holds."""
+        theirs, ours = uncompiled(Recipe.model_validate(manifest.recipe)), uncompiled(self._recipe)
+        return all(getattr(theirs, name) == getattr(ours, name) for name in _DEFINING)
 
     def _keep(self, kept: list[Path]) -> None:
         self._whole = kept

@@ -276,12 +276,14 @@ class FinalRun:
             run.note(f"The final run ran out of memory with {recipe.layout.describe()}, and goes on in less.")
             self._layout = layout
             return self._change(laid_out(self._recipe, layout))
-        # A job that fails before its first step would fail again.
+        # A job that fails before its first step would fail again. But one fault may pass, and a compiled run
+        # should not pay for it with its speed.
         has_begun = status == "lost" or self._point or job.resume_from or len(set(outcome.nodes)) > 1
-        is_stuck = not has_begun or self._in_a_row[status] > _MOST_IN_A_ROW.get(status, 0)
-        # One hang may be a passing fault, which a long run should not pay for with its speed.
+        is_first = self._in_a_row[status] == 1
+        may_pass = has_begun or (is_first and "compile" in recipe.stack)
+        is_stuck = not may_pass or self._in_a_row[status] > _MOST_IN_A_ROW.get(status, 0)
         can_wait = run.seconds_left > _RESTARTS_REPAID * (time.monotonic() - self._began)
-        is_passing = status == "lost" and self._in_a_row[status] == 1 and can_wait
+        is_passing = status == "lost" and is_first and can_wait
         if "compile" in recipe.stack and (is_stuck or (blames_compiler(outcome) and not is_passing)):
             run.note(failure_note(outcome.error))
             return self._change(uncompiled(self._recipe))

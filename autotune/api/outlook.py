@@ -8,7 +8,7 @@ RESERVED_SHARE = 0.004
 """Of a FLOP budget's final run, which pays for these."""
 _FRACTIONS = (0.25, 0.5)
 _SAMPLED_SHARE = 0.003
-_MOST_BATCHES, _MOST_SHARE = 8, 0.03
+_CHECKPOINT_SHARE, _MOST_BATCHES, _MOST_SHARE = 0.001, 8, 0.03
 _FEWEST_TOKENS, _FEWEST_EXAMPLES = 2048, 256
 # Loss falls with tokens by about this power at most, and a rate that has not yet decayed keeps it higher still.
 _STEEPEST_FALL, _BEFORE_DECAY = 0.15, 1.15
@@ -24,7 +24,7 @@ def glimpses(recipe: Recipe) -> dict[float, Scoring]:
 
 def sample(recipe: Recipe) -> Scoring | None:
     """For a checkpoint's model. It is small, as a run that is told to stop waits for it. None if even that is dear."""
-    tokens = max(_fewest(recipe), min(_SAMPLED_SHARE * recipe.planned_tokens, _MOST_BATCHES * recipe.batch_tokens))
+    tokens = max(_fewest(recipe), min(_CHECKPOINT_SHARE * recipe.planned_tokens, _MOST_BATCHES * recipe.batch_tokens))
     return Scoring("validation", int(tokens), recipe.seq_len) if tokens < _MOST_SHARE * recipe.planned_tokens else None
 
 

@@ -25,6 +25,8 @@ _MEASURING_SHARE = 0.02
 _SHARE_OF_SEARCH_BUDGET = 0.08
 _LONGEST_MEASURING = 600.0
 _SHORT_RUN_SECONDS = 600.0
+_FIRST_PROBED_SHARE = 0.2
+"""Before its search, a short run times the recipe for so much of its budget, between the trials' size and its own."""
 
 
 class Sizer:
@@ -44,15 +46,20 @@ class Sizer:
         """
         run, planner = self._run, self._planner
         run.ledger.enter("measuring")
-        size = self.measured = planner.final_size(allowance)
-        # One batch for every candidate, whatever their speeds turn out to be.
-        tokens = planner.tokens_for(size, {}, planner.system, allowance, planner.held_out_tokens)
         spend = _MEASURING_SHARE * min(allowance, planner.useful_cost())
         spend = min(spend, _LONGEST_MEASURING if run.timed else math.inf)
         spend = min(spend, _SHARE_OF_SEARCH_BUDGET * (run.allowances.search or math.inf))
+        size = planner.final_size(allowance)
+        # One batch for every candidate, whatever their speeds turn out to be.
+        tokens = planner.tokens_for(size, {}, planner.system, allowance, planner.held_out_tokens)
+        probed = size, tokens
         if searches and run.timed and run.allowances.search is None and allowance < _SHORT_RUN_SECONDS:
-            self._put_off, spend = spend, 0.0
-        self._gauge.choose_system(partial(planner.recipe, size, tokens, {}), spend, fp8=searches)
+            self._put_off, spend = spend / 2, 0.0  # by then trials have told the cost model much
+            shorter = _FIRST_PROBED_SHARE * allowance
+            if smaller := planner.formula_size(planner.useful_sizes(), planner.system, shorter):
+                probed = smaller, planner.tokens_for(smaller, {}, planner.system, shorter)
+        self.measured = probed[0]
+        self._gauge.choose_system(partial(planner.recipe, *probed, {}), spend, fp8=searches)
         compiler = planner.compiler
         if compiler.hindrance and compiler.repays(planner.seconds_of(size, tokens, planner.system)):
             run.note(failure_note(compiler.hindrance))

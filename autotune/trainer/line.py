@@ -19,6 +19,7 @@ class Phase(StrEnum):
     CHECKPOINT = "checkpointing"
     SAVING = "saving"
     SCORING = "scoring"
+    METRIC = "working out the metric"
     TEARDOWN = "teardown"
 
 

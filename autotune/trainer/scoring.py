@@ -8,6 +8,7 @@ from torch import distributed
 from autotune.nn.batches import to_device
 from autotune.recipe.model import Recipe
 from autotune.tasks.base import Scoring, Subject
+from autotune.trainer.line import Phase
 
 if TYPE_CHECKING:
     from autotune.trainer.engine import Engine
@@ -31,7 +32,11 @@ def score(engine: "Engine", subject: Subject, recipe: Recipe, scoring: Scoring) 
     if layout.ranks > 1:
         distributed.all_gather_object(everyones, judged)
     shares = [everyones[mesh.rank_of(layout.pp - 1, replica)] for replica in range(layout.dp)]
-    return subject.score([shares[index % layout.dp][index // layout.dp] for index in range(count)], scoring)
+    _, phase, allowance = engine.line.progress
+    engine.line.enter(Phase.METRIC)  # a user's own takes the whole split at once, and may be slow
+    value = subject.score([shares[index % layout.dp][index // layout.dp] for index in range(count)], scoring)
+    engine.line.enter(phase, allowance)
+    return value
 
 
 def sample_score(engine: "Engine", subject: Subject, recipe: Recipe, batches: int) -> float:

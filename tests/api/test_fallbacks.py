@@ -2,14 +2,22 @@
 
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
 import autotune
+from autotune.api.commitment import commit
+from autotune.api.custody import Custody
+from autotune.api.final import FinalRun
+from autotune.api.request import Allowances
 from autotune.api.run import Run
 from autotune.cluster.pool import Pool
-from autotune.recipe.job import Outcome
-from tests.support import ROOT, make_recipe
+from autotune.cluster.site import Site
+from autotune.core.devices import Devices
+from autotune.recipe.job import Job, Keeping, Outcome
+from tests.support import ROOT, as_subject, make_recipe, run_here
 
 pytestmark = pytest.mark.slow
 
@@ -84,3 +92,27 @@ def test_a_launched_recipe_runs_uncompiled_where_the_compiler_fails(corpus_folde
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and (tmp_path / "run/model").is_dir(), done.stderr
     assert "Python.h" in done.stderr
+
+
+@pytest.mark.parametrize("compiled_first", [True, False])
+def test_a_run_that_goes_on_uncompiled_keeps_its_checkpoints(store, tmp_path, compiled_first):
+    plain = make_recipe({"compile": False})
+    compiled = plain.replace(techniques=plain.techniques | {"compile": True})
+    run = Run(Allowances.read("1h", None, Devices(1)), Devices(1), tmp_path / "run", time.monotonic(), True)
+    run_here(Job(plain, keeping=Keeping(run.shelf.folder), pause_after=4), store)
+    folder, manifest = next(run.shelf.whole())
+    written, held = (compiled, plain) if compiled_first else (plain, compiled)
+    manifest.model_copy(update={"recipe": written.model_dump(mode="json")}).save(folder)
+    assert Custody(run, Site(Devices(1)), held).newest() == (folder, manifest.position)
+    assert Custody(run, Site(Devices(1)), held.replace(seed=1)).newest()[0] is None
+
+
+def test_one_crash_that_is_not_the_compilers_does_not_end_compiling(store, tmp_path):
+    run = Run(Allowances.read("1h", None, Devices(1)), Devices(1), tmp_path / "run", time.monotonic(), True)
+    commit(run, recipe := make_recipe({"compile": True}), subject := as_subject(store), run.ledger.left)
+    final, crash = FinalRun(run, SimpleNamespace(site=None), subject), Outcome("crashed", "NCCL error")
+    still_compiled = []
+    for _ in range(2):
+        assert not final._ends_with(Job(recipe), crash)
+        still_compiled.append(run.past.latest["committed"]["recipe"]["techniques"]["compile"])
+    assert still_compiled == [True, False]
