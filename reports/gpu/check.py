@@ -39,6 +39,7 @@ def page(rows: dict[str, Any], real: bool) -> Iterator[str]:
     yield "# Checks on a GPU" if real else "# A rehearsal on the CPU, which says nothing of a GPU"
     yield from ("", f"Measured by `make gpu-check` on {rows['machine']}.")
     yield "Predictions are the cost model's own, before a run has corrected it by timing."
+    yield "Each aim is the one that stood when its row was measured."
     yield from ("", "| Check | Aim | Found | Met |", "|---|---|---|---|")
     for name in PIECES:
         for what, aim, found, met in rows.get(name, [(name, "", "not run", None)]):
