@@ -9,7 +9,7 @@ RUN apt-get update \
 
 COPY pyproject.toml constraints.txt README.md /src/
 COPY autotune /src/autotune
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[hub,images,optimizers]" "ray[default]" boto3
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[hub,images,optimizers,fp8]" "ray[default]" boto3
 
 # CUDA comes with torch, and the driver from the host.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
