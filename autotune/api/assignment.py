@@ -25,7 +25,6 @@ from autotune.tasks.rules import Rules
 from autotune.tasks.user_task import Task, TaskLike, named_by, read_task
 
 _SIZES_IN_A_RANGE = 6
-_MUCH_TEXT_BYTES = 4e6
 
 
 @dataclass(frozen=True)
@@ -96,11 +95,6 @@ class Assignment:
             corpus = self._corpus = read_corpus(request.sources, request.columns, allowances, portion)
             named = self._before.get("tokenizer", request.tokenizer)
             self._tokenizer = choose_tokenizer_for(corpus, named, allowances, request.devices, portion.is_format_1)
-
-    @property
-    def has_much_text(self) -> bool:
-        """Whether tokenising it takes long enough to start the workers meanwhile."""
-        return self._kind.on_tokens and self._corpus.size > _MUCH_TEXT_BYTES
 
     def _check_parameters_are_taken(self) -> None:
         task, own = self._work.task, self._space.parameters

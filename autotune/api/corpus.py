@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from typing import TYPE_CHECKING, Any
 
 from autotune.api.request import Allowances
@@ -28,6 +29,8 @@ ANY_GPU = Gpu("", "", 0, 0)
 """Stands for one of a type that is not known yet."""
 
 _MOST_SHARE = 0.3
+_MUCH_TEXT_BYTES = 4e6
+"""Tokenising more takes long enough to start the workers meanwhile."""
 _SLOW_TOKENIZER_BYTES_PER_CORE_SECOND = 1.5e6
 _MOST_TOKENIZING_SHARE = 0.15
 _LEAST_BPE_FLOPS = 2e11
@@ -110,15 +113,19 @@ def tokens_for(
     )
     for note in corpus.notes:
         run.note(note)
-    store = begin(corpus, tokenizer, _patience(run.allowances), as_format_1)
-    usable = usable_tokens(flops_of(run.allowances.main, run.devices))
-    # Whether there is room for what the run does need is judged once it has a plan.
-    while usable > 1 and shortage(store.sizes_at(usable), _SPARE_DISK):
-        usable /= 2
-    if not run.timed:
-        store.wait_for(usable)
-    _describe_tokens(run, corpus, store)
     with ExitStack() as stack:
+        with ThreadPool(1) as thread:  # unlike an executor's, its thread does not hold up an interrupt
+            begun = thread.apply_async(begin, (corpus, tokenizer, _patience(run.allowances), as_format_1))
+            if corpus.size > _MUCH_TEXT_BYTES and not run.cluster:
+                stack.enter_context(run.workers_ahead())
+            store = begun.get()
+        usable = usable_tokens(flops_of(run.allowances.main, run.devices))
+        # Whether there is room for what the run does need is judged once it has a plan.
+        while usable > 1 and shortage(store.sizes_at(usable), _SPARE_DISK):
+            usable /= 2
+        if not run.timed:
+            store.wait_for(usable)
+        _describe_tokens(run, corpus, store)
         if store.is_whole:
             _add_notes(run, store)
         else:

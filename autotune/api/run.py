@@ -205,12 +205,10 @@ class Run:
             raise RunError(f"Another process has taken over the run in {self.mirror.storage}, so this one stops.")
 
     @contextmanager
-    def workers_ahead(self, is_worth_it: bool) -> Iterator[None]:
+    def workers_ahead(self) -> Iterator[None]:
         """On one machine, workers can load their libraries while the data is prepared. They touch no device yet."""
-        with ExitStack() as stack:
-            if is_worth_it and not self.cluster:
-                self._early_pool = stack.enter_context(self._open_pool(None, self._timeouts))
-                self._early_pool.preload()
+        with self._open_pool(None, self._timeouts) as self._early_pool:
+            self._early_pool.preload()
             yield
 
     @contextmanager

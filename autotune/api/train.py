@@ -116,7 +116,7 @@ def train_in(sitting: Sitting) -> Result:
 
     def carry_out() -> None:
         check_machines(run, sitting.is_retried)
-        with run.workers_ahead(assignment.has_much_text), assignment.opened(run) as subject:
+        with assignment.opened(run) as subject:
             sitting.keep_orders()
             changes = {
                 "the budget": allowances.given != parse_budget(given.budget),

@@ -142,7 +142,7 @@ def tune_in(sitting: Sitting) -> Result:
     def carry_out() -> None:
         check_machines(run, sitting.is_retried)
         head_start.record(run)
-        with run.workers_ahead(assignment.has_much_text), assignment.opened(run) as subject:
+        with assignment.opened(run) as subject:
             sitting.keep_orders()
             first = [] if "committed" in run.past.latest else [planned(subject)]
             with run.workers(subject) as pool:
