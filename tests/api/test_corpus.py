@@ -11,7 +11,9 @@ from autotune.api.corpus import choose_tokenizer, choose_tokenizer_for, read_cor
 from autotune.api.request import Allowances
 from autotune.api.run import Run
 from autotune.core.devices import Devices
+from autotune.recipe.job import Job
 from tests.data.corpora import document
+from tests.support import as_subject, make_recipe
 
 DEVICES = Devices(2)
 
@@ -47,11 +49,17 @@ def test_a_run_takes_the_tokenizer_that_was_prepared_while_its_tokens_last(corpu
     assert choose_tokenizer_for(corpus, None, budget, DEVICES) == "bytes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "whole", "children"), [("24h", False, 1), ("1e18flops", True, 0)])
 def test_only_a_time_budget_starts_before_the_tokens_are_ready(tmp_path, budget, whole, children):
     (tmp_path / "a.txt").write_text("".join(document(number, 46) for number in range(12_000)))
     sources, before = (str(tmp_path / "a.txt"),), set(psutil.Process().children())
     run = Run(allowances(budget), DEVICES, tmp_path / "run", time.monotonic(), True)
     with tokens_for(run, sources, read_corpus(sources, {}, run.allowances), "bytes") as store:
-        assert (store.is_whole, len(set(psutil.Process().children()) - before)) == (whole, children)
+        started = [" ".join(each.cmdline()) for each in set(psutil.Process().children()) - before]
+        assert (store.is_whole, sum("autotune.data" in each for each in started)) == (whole, children)
+        # With this much text, Ray and the workers start meanwhile, and are given the task afterwards.
+        assert any("raylet" in each for each in started)
+        with run.workers(as_subject(store)) as pool:
+            assert pool.run(Job(make_recipe())).status == "finished"
     assert set(psutil.Process().children()) <= before
