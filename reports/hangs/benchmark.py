@@ -24,8 +24,8 @@ Measured by `python -m reports.hangs.benchmark DATA`. Each row is one whole run 
 goes on. The compiling run has {COMPILED_SECONDS} s and `--set compile=true`. The aim is that every run ends in time
 with a scored model.
 
-A run this short keeps no time back to start again at its end. After a hang in saving or scoring its score is therefore
-the one that its model got on a validation sample, and it has no test score.
+A run this short keeps no time back to start again at its end. After a hang in its last steps, saving or scoring, its
+score is therefore the one that its model got on a validation sample, and it has no test score.
 """
 
 
