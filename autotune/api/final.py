@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 MOSTLY_USED = 0.93
 # Under a time budget the machine may turn out faster than it was measured to be.
-_DATA_MARGIN = 1.5
+DATA_MARGIN = 1.5
 _MOST_IN_A_ROW = {"lost": 10, "crashed": 2}
 """With no checkpoint between them."""
 _MOST_ROLLBACKS, _MOST_FOR_SPIKES, _LOWER_RATE = 4, 2, 0.5
@@ -60,7 +60,7 @@ class FinalRun:
         run, recipe = self._run, self._recipe
         self._ledger.enter("training")
         if recipe.tokens:
-            self._subject.stop_at(tokens := recipe.tokens * (_DATA_MARGIN if run.timed else 1))
+            self._subject.stop_at(tokens := recipe.tokens * (DATA_MARGIN if run.timed else 1))
             self._pool.site.prepare_ahead(self._pool.parcel, tokens)
         journeys = (run.cluster is not None) + (run.mirror is not None)
         run.handover_seconds = journeys * (_HANDOVER_SECONDS + self._model_bytes / _SLOW_NETWORK_BYTES_PER_SECOND)
@@ -114,8 +114,13 @@ class FinalRun:
 
     @property
     def _restart_seconds(self) -> float:
+        return self._run.start_up + self._resuming_seconds
+
+    @property
+    def _resuming_seconds(self) -> float:
+        """On workers that are warm."""
         waits = (each.start_seconds.get(self._layout.device, 0.0) for each in self._recipe.stack.techniques)
-        return self._run.start_up + self._checkpoint_seconds + sum(waits)
+        return self._checkpoint_seconds + sum(waits)
 
     def _await_devices(self) -> Layout | None:
         """None if time ran out first."""
@@ -225,7 +230,7 @@ class FinalRun:
             return False
         layout, spent = self._best_layout(), self._point["spent"]
         left = (time.monotonic() - self._began) * (1 - spent) / max(spent - self._origin.spent, 1e-9)
-        is_worth_it = left > _RESTARTS_REPAID * (self._restart_seconds - self._run.start_up)
+        is_worth_it = left > _RESTARTS_REPAID * self._resuming_seconds
         return bool(layout and layout.ranks > self._layout.ranks and is_worth_it)
 
     @property

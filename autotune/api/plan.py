@@ -26,7 +26,7 @@ from autotune.data.portion import Portion
 from autotune.data.vocabulary import check_tokenizer
 from autotune.recipe.model import Data, Recipe
 from autotune.recipe.origin import Origin
-from autotune.search.compiling import failure_note, laid_out, stacks_for
+from autotune.search.compiling import failure_note, laid_out
 from autotune.search.final import as_final, recipe_within
 from autotune.search.planner import Planner
 from autotune.space.dimensions import Dimensions
@@ -141,7 +141,7 @@ def _priced(planner: Planner, recipe: Recipe) -> list[Priced]:
     """Every valid layout of the recipe's batch, the fastest first."""
     (footprint, stack, layout), fitter = Workload.of(recipe, planner.subject), planner.fitter
     layouts: dict[Layout, Priced] = {}
-    for each in [stack] if planner.compiler.is_pinned else stacks_for(stack):
+    for each in planner.compiler.allowed_stacks(stack):
         menu = Menu(footprint, each, fitter.hardware, layout.ranks, layout.threads, fitter.pins)
         unlisted = (workload for workload in menu.for_batch(layout.sequences) if workload.layout not in layouts)
         layouts |= {workload.layout: menu.priced(workload, planner.speed.step_seconds) for workload in unlisted}

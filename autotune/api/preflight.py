@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from autotune.api.final import DATA_MARGIN
 from autotune.api.run import Run
 from autotune.core.devices import Gpu
 from autotune.core.disks import Shortage, shortage
@@ -22,8 +23,6 @@ from autotune.cost.speed import SpeedModel
 from autotune.tasks.base import Subject
 
 _LOGS_BYTES = 64 << 20
-# The final run has so many times the planned tokens prepared, in case it is faster than was measured.
-_TOKENS_MARGIN = 1.5
 _RAY_BYTES = 0.5 * GIB
 _WORKER_BYTES = {"cpu": 0.35 * GIB, "cuda": 1.5 * GIB}
 _NCCL_SHARED_BYTES = 256 << 20
@@ -78,7 +77,7 @@ def check_disk(run: Run, workload: Workload | None, subject: Subject) -> None:
     if run.resumption:
         return
     each, model = (checkpoint_bytes(workload), model_bytes(workload.footprint)) if workload else (0.0, 0.0)
-    cached = subject.sizes_at(_TOKENS_MARGIN * _tokens_trained(run, workload) if workload else 0.0)
+    cached = subject.sizes_at(DATA_MARGIN * _tokens_trained(run, workload) if workload else 0.0)
     least, wanted = ({**cached, run.folder: _LOGS_BYTES + model + count * each} for count in (2, 3))
     shortages = {"": shortage(least)}
     if run.cluster:

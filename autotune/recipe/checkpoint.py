@@ -36,7 +36,7 @@ class Position(BaseModel):
     """Of the model as it came."""
     scoring_seconds: float = 0.0
     checkpoint_seconds: float | None = None
-    """How long the one before held up training."""
+    """How long this checkpoint held up training."""
     validation: float | None = None
     """The score of the checkpoint's model on a validation sample."""
 

@@ -39,6 +39,10 @@ class Compiler:
     def repays(self, seconds: float) -> bool:
         return self.saved_share * seconds > _REPAID * self.wait
 
+    def allowed_stacks(self, stack: Stack) -> Sequence[Stack]:
+        """Those that layouts are listed for. A pin leaves no uncompiled stand-in."""
+        return [stack] if self.is_pinned else stacks_for(stack)
+
     def applied(self, system: System, seconds: float, is_final: bool = False) -> System:
         """For a run of so many seconds. A pin binds only the final run, as compiling does not change the loss."""
         return system.compiled(self.is_usable and (self.repays(seconds) or (self.is_pinned and is_final)))

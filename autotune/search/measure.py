@@ -9,7 +9,7 @@ from autotune.cost.flops import Workload, job_flops
 from autotune.cost.layouts import Menu
 from autotune.recipe.job import Job, Outcome
 from autotune.recipe.model import Recipe
-from autotune.search.compiling import blames_compiler, failure_note, stacks_for, uncompiled
+from autotune.search.compiling import blames_compiler, failure_note, uncompiled
 from autotune.search.planner import Planner
 from autotune.search.relayout import thriftier
 from autotune.search.system import System, kernel_options, leaves_fp8_open
@@ -187,7 +187,7 @@ class Gauge:
     def _make_room(self, failed: Recipe) -> bool:
         """Move on to a layout that needs less, and trust the device to hold no more than that one."""
         planner, (footprint, stack, layout) = self._planner, self._workload(failed)
-        fitter, stacks = planner.fitter, [stack] if planner.compiler.is_pinned else stacks_for(stack)
+        fitter, stacks = planner.fitter, planner.compiler.allowed_stacks(stack)
         menus = [Menu(footprint, each, fitter.hardware, layout.ranks, layout.threads, fitter.pins) for each in stacks]
         if smaller := thriftier(menus, layout, planner.speed.step_seconds):
             fitter.memory = min(fitter.memory, max(smaller.memory.total * 1.001, menus[0].less_than(layout)))

@@ -15,7 +15,7 @@ from autotune.cost.speed import SpeedModel
 from autotune.nn.footprint import Footprint
 from autotune.recipe.job import FINAL_SCORINGS, scorings_before
 from autotune.recipe.model import LIMITS, Data, Recipe
-from autotune.search.compiling import Compiler, stacks_for
+from autotune.search.compiling import Compiler
 from autotune.search.layouts import Fitter
 from autotune.search.problem import Settings, Value
 from autotune.search.refusal import why_nothing_runs
@@ -337,7 +337,7 @@ class Planner:
         if not (model := self._attempt(size, full, replace(self.system, ranks=ranks, split=Split())).model):
             return
         footprint, wanted = model
-        for stack in [wanted] if self.compiler.is_pinned else stacks_for(wanted):
+        for stack in self.compiler.allowed_stacks(wanted):
             workloads = every_workload(footprint, stack, self._batch(full), self.fitter, self.devices)
             yield from (each for each in workloads if stack is wanted or wanted.conflict(each.layout))
 
