@@ -44,11 +44,19 @@ def tuned_cells(runs: Runs, settings: dict[str, Floats]) -> Cells:
         groups = [part for rows in groups for part in _split(rows, logs, tolerance)]
     failed = runs.failed
     groups = [rows for rows in groups if not failed[rows].all()]
-    centres = (
+    params, tokens, unique_tokens = (
         [np.median(values[rows]) for rows in groups] for values in (points.params, points.tokens, points.unique_tokens)
     )
     loss = [_tuned(runs.loss[rows], [values[rows] for values in settings.values()]) for rows in groups]
-    return Cells(Points.of(*centres), np.array(loss), tuple(groups))
+    lengths = sequence_lengths(runs)
+    context = [lengths[rows[np.nanargmin(runs.loss[rows])]] / lengths[~failed].max() for rows in groups]
+    return Cells(Points.of(params, tokens, unique_tokens, context), np.array(loss), tuple(groups))
+
+
+def sequence_lengths(runs: Runs) -> Floats:
+    """A run that gives none is taken to have the longest."""
+    lengths = runs.column("seq_len") if runs.has("seq_len") else np.ones(len(runs))
+    return np.where(lengths > 0, lengths, np.nanmax(lengths, initial=1))
 
 
 def _split(rows: Rows, logs: Floats, tolerance: float) -> list[Rows]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.io.tables.columns import ROLES
-from autotune.scaling.cells import Cells, settings_of, tuned_cells
+from autotune.scaling.cells import Cells, sequence_lengths, settings_of, tuned_cells
 from autotune.scaling.coverage import require_enough
 from autotune.scaling.form import Points
 from autotune.scaling.loss_law import CredibleInterval, LossLaw, fit_loss_law
@@ -46,6 +46,8 @@ def fit_laws(runs: Runs) -> Laws:
         notes.append(f"Left out, as they did not finish: {_lines(runs.unfinished)}.")
     if runs.failed.any():
         notes.append(f"Counted as failed, having no loss: {_lines(np.array(runs.lines)[runs.failed])}.")
+    if np.ptp(lengths := sequence_lengths(runs)[~runs.failed]):
+        notes.append(f"The runs differ in seq_len. The law and the forecasts are for the longest, {lengths.max():g}.")
     odd = np.flatnonzero(np.abs(np.log(cells.loss) - loss.log_forecast(cells.points)[0]) > _ODD)
     if len(odd):
         best_rows = [rows[np.nanargmin(runs.loss[rows])] for rows in (cells.rows[cell] for cell in odd)]

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtri, softmax
+from scipy.special import softmax
 
+from autotune.core.normal import Z90
 from autotune.scaling.form import Anchor, Formula, Points, log_loss
 from autotune.scaling.posterior import LawPosterior, fit_posterior
 from autotune.scaling.prior import VAGUE, Prior, published_prior
 from autotune.scaling.runs import Floats
 
-Z_90 = float(ndtri(0.95))
 # Fitting is cubic in the points, and neighbours add little.
 _MOST_POINTS = 128
 _DRAWS = 2000
@@ -27,7 +27,7 @@ class CredibleInterval:
 
     @classmethod
     def from_log(cls, mean: float, deviation: float) -> "CredibleInterval":
-        return cls(*(float(np.exp(mean + z * deviation)) for z in (0, -Z_90, Z_90)))
+        return cls(*(float(np.exp(mean + z * deviation)) for z in (0, -Z90, Z90)))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ SCATTERS = (
     "noise",  # each run's own
 )
 _SMALLEST_PUBLISHED = 1e7
+CONTEXT_GAIN = log(0.04), 1.0
+"""No published table varies the context. Prose gains a few per cent from a longer one, and source code far more."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Prior:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Prior":
         beliefs = {name: (mean, spread) for name, (mean, spread) in saved["beliefs"].items()}
-        return cls(beliefs, saved["reach"], saved["tilt"], saved["drift"], tuple(saved["anchor"]))
+        return cls({**VAGUE.beliefs, **beliefs}, saved["reach"], saved["tilt"], saved["drift"], tuple(saved["anchor"]))
 
 
 # Round numbers that rule out little. This is the fallback for a table unlike the published ones.
@@ -53,6 +55,7 @@ VAGUE = Prior(
         "exponent": (log(0.3), 0.7),
         "skew": (0.0, 0.5),
         "coupling": (0.0, 0.7),
+        "context": CONTEXT_GAIN,
         "repeat_limit": (log(10), 1.5),
         "overfit": (log(0.01), 3.0),
         "overfit_repeats": (0.0, 0.5),

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from autotune.core.normal import Z90
 from autotune.search.bayes.encoding import Encoder, Run
 from autotune.search.bayes.history import History
-from autotune.search.bayes.posterior import Z90, Posterior
+from autotune.search.bayes.posterior import Posterior
 from autotune.search.bayes.recommend import FinalPlan, Recommender
 from autotune.search.problem import Fidelity
 

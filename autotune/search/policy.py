@@ -26,7 +26,7 @@ _NEGLIGIBLE_GAIN = 1e-7
 
 
 class ScalingPolicy:
-    """Proposes trials and recommends a final run. It reads no clock and no file, and knows no setting by name."""
+    """Proposes trials and recommends a final run. It reads no clock and no file."""
 
     def __init__(self, problem: Problem, seed: int) -> None:
         self._encoder = Encoder(problem)

@@ -12,13 +12,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 from autotune.replay.runner import SweepRunner
 from autotune.replay.sweep import Row, Sweep, describe, flops, read_sweep
 from autotune.search.problem import Fidelity
 from autotune.search.study import open_study
-from reports.replay.rivals import SAMPLERS, nearest, tune_smallest
+from reports.replay.rivals import SAMPLERS, carried, tune_smallest
 from reports.replay.tables import render
 from reports.replay.timing import time_choices
 
@@ -27,6 +28,9 @@ SEEDS = range(10)
 TARGETS = (Fidelity(1.07e9, 56.9e9), Fidelity(537e6, 50e9), Fidelity(1.07e9, 20e9), Fidelity(215e6, 100e9))
 SHIFTS = ((8, 1 / 4), (1 / 8, 4), (4, 4), (1 / 4, 1 / 4))
 CONDITIONS = {"plain 25%": (0.25, ((1, 1),)), "shifted 25%": (0.25, SHIFTS), "shifted 100%": (1.0, SHIFTS)}
+TILTS = tuple(product(("lr", "batch_tokens"), ("params", "tokens"), (-1, 1)))
+TILTED = {"tilted 25%": (0.25, (0.3, 0.5, 0.7), range(3)), "tilted 100%": (1.0, (0.5,), range(1))}
+"""The search's share, the powers and the seeds."""
 # Other tables hold far fewer rates, so they get the rate alone, fewer seeds and their largest full cells.
 OTHER_SEEDS = range(3)
 MISFITTING = (Fidelity(1.18e9, 21e9), Fidelity(522e6, 12.6e9), Fidelity(419e6, 8.39e9), Fidelity(177e6, 12.6e9))
@@ -41,6 +45,17 @@ def shifted(sweep: Sweep, factors: tuple[float, ...]) -> Sweep:
         return replace(row, settings={name: row.settings[name] * factor for name, factor in pairs})
 
     return Sweep(sweep.varied, {cell: tuple(map(move, rows)) for cell, rows in sweep.cells.items()})
+
+
+def tilted(sweep: Sweep, name: str, axis: str, power: float) -> Sweep:
+    """One setting is multiplied by a power of the size or the tokens, over the smallest cell's."""
+    least = getattr(min(sweep.cells, key=flops), axis)
+
+    def move(cell: Fidelity, row: Row) -> Row:
+        value = float(row.settings[name]) * (getattr(cell, axis) / least) ** power
+        return replace(row, settings={**row.settings, name: value})
+
+    return Sweep(sweep.varied, {cell: tuple(move(cell, row) for row in rows) for cell, rows in sweep.cells.items()})
 
 
 def scores(sweep: Sweep, target: Fidelity, chosen: list[Row]) -> Scores:
@@ -74,21 +89,29 @@ def parts(data: Path) -> Iterator[tuple[str, Callable[[], Scores]]]:
     def bought(sampler: str, seed: int) -> list[Row]:
         return tune_smallest(dense, sampler, seed, max(map(flops, cells)))
 
-    def rival(sampler: str, cell: Fidelity, share: float) -> Scores:
+    def rival(sweep: Sweep, sampler: str, cell: Fidelity, share: float) -> Scores:
         count = int(share * flops(cell) / min(map(flops, dense.cells)))
         winners = [min(bought(sampler, seed)[:count], key=lambda row: row.loss) for seed in SEEDS]
-        return scores(dense, cell, [nearest(dense.cells[cell], row.settings) for row in winners])
+        return scores(sweep, cell, [carried(sweep, row, cell) for row in winners])
 
     for observations in (200, 2000):
         yield f"ours|seconds|{observations}", partial(time_choices, observations)
     for condition, (share, shifts) in CONDITIONS.items():
         for cell in cells:
             for sampler in SAMPLERS:
-                yield f"{sampler}|{condition}|{describe(cell)}", partial(rival, sampler, cell, share)
+                yield f"{sampler}|{condition}|{describe(cell)}", partial(rival, dense, sampler, cell, share)
             for shift in shifts:
                 sweep, name = shifted(dense, shift), f"{condition}|{describe(cell)}|{shift[0]:g},{shift[1]:g}"
                 yield f"formula|{name}", partial(formula, sweep, cell)
                 yield f"ours|{name}", partial(ours, sweep, cell, share, SEEDS)
+    for condition, (share, powers, seeds) in TILTED.items():
+        for cell, (setting, axis, sign), power in product(cells, TILTS, powers):
+            sweep = tilted(dense, setting, axis, sign * power)
+            name = f"{condition}|{describe(cell)}|{setting},{axis},{sign * power}"
+            for sampler in SAMPLERS:
+                yield f"{sampler}|{name}", partial(rival, sweep, sampler, cell, share)
+            yield f"formula|{name}", partial(formula, sweep, cell)
+            yield f"ours|{name}", partial(ours, sweep, cell, share, seeds)
 
     misfitting = read_sweep(data / "sweeps/misfitting.csv", ["lr"])
     others = [("misfitting", describe(cell), misfitting, cell) for cell in MISFITTING]

@@ -12,6 +12,7 @@ GOALS = {
     "shifted 25%": ("Shifted, search at 25%", 0.5),
     "shifted 100%": ("Shifted, search at 100%", 0.2),
 }
+TILTED = {"tilted 25%": "Tilted, search at 25%", "tilted 100%": "Tilted, search at 100%"}
 OTHERS = ("misfitting, plain", "misfitting, shifted", "optimizers, plain", "optimizers, shifted")
 TIME_GOALS = {200: 0.2, 2000: 2.0}
 
@@ -28,11 +29,14 @@ choices that diverged.
 Means over four target cells and ten seeds; the search costs a share of the target's FLOPs. Data: Li et
 al., step-law/steplaw. The formula, which is also our prior, was fitted on this grid. A shifted grid has
 every rate and batch multiplied by (8, 1/4), (1/8, 4), (4, 4) or (1/4, 1/4), so that the prior is wrong.
+A tilted grid has the rate or the batch multiplied by a power of the size or the tokens over the smallest cell's,
+so that an exponent is wrong. At 25% the powers are 0.3, 0.5 and 0.7 of either sign, with three seeds. At 100% they are
+0.5 of either sign, with one seed. The target at 25% is half the regret of the formula and of TPE.
 
 {main}
 
-Random search and Optuna's TPE and GP tune the smallest cell and reuse its best point. They are told
-the grid's bounds, which ours is not, so shifting does not affect them. TPE and GP sample their first
+Random search and Optuna's TPE and GP tune the smallest cell and scale its best point by the formula's exponents. They
+are told the grid's bounds, which ours is not, so shifting does not affect them. TPE and GP sample their first
 ten trials at random, and 25% of three of the four targets buys fewer.
 
 Ours, by target:
@@ -62,10 +66,10 @@ structure was developed on synthetic problems; on four other cells of the Step L
 including the cells scored above, which are therefore not held out. Those trials led to two changes: best
 values may bend away from a power law in tiny runs, and a tight allowance spends nothing on the forecast.
 
-The four scored Step Law cells were run twice, and met the three targets the first time too. In between,
-the loss law's form and priors were changed because live forecasts were too pessimistic. That change was
-judged on forecasts for small runs on the Python standard library, the other two sweeps and the scaling tables,
-and on nothing from the Step Law grid.
+The priors of the loss law were judged on forecasts for small runs on the Python standard library, the other two sweeps
+and the scaling tables. The prior for a wrong exponent was tried at three weights on the four development cells, with
+powers of 0.6 of either sign. No weight halved the regret at 25%, and nor did buying only larger runs: that share pays
+for about six of the smallest runs, or two that are long enough to show a tilt.
 """
 
 
@@ -78,10 +82,15 @@ def render(results: Results) -> str:
         ]
         for condition, (label, goal) in GOALS.items()
     ]
+    for condition, label in TILTED.items():
+        goal = min(_mean(results, f"{method}|{condition}|") for method in ("formula", "tpe")) / 2
+        verdict = _verdict(_mean(results, f"ours|{condition}|") <= goal, f"{goal:.2f}%") if "25%" in condition else ""
+        main.append([label, *(_summary(results, f"{method}|{condition}|") for method in METHODS), verdict])
+    labels = {condition: label for condition, (label, _) in GOALS.items()} | TILTED
     cells = sorted({name.split("|")[2] for name in results if name.startswith("ours|plain 25%|")})
     by_cell = [
         [label, *(_summary(results, f"ours|{condition}|{cell}|") for cell in cells)]
-        for condition, (label, _) in GOALS.items()
+        for condition, label in labels.items()
     ]
     others = [[name, *(_summary(results, f"{each}|{name}|") for each in ("ours", "formula"))] for name in OTHERS]
     times = []

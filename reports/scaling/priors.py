@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 
 import autotune.scaling
+from autotune.core.normal import Z90
 from autotune.scaling.cells import Cells
 from autotune.scaling.form import COEFFICIENTS
-from autotune.scaling.loss_law import Z_90, fit_loss_law, spread_out
+from autotune.scaling.loss_law import fit_loss_law, spread_out
 from autotune.scaling.posterior import fit_posterior
 from autotune.scaling.prior import VAGUE, Prior
 from autotune.scaling.runs import Floats
@@ -67,8 +68,8 @@ def interval_scores(split: tables.Split, prior: Prior) -> Floats:
     means, deviations = np.array([replace(law, drift=drift).log_forecast(split.targets) for drift in _DRIFTS]).swapaxes(
         0, 1
     )
-    misses = np.maximum(np.abs(np.log(split.outcomes) - means) - Z_90 * deviations, 0)
-    return np.asarray(np.mean(2 * Z_90 * deviations + 20 * misses, axis=1))
+    misses = np.maximum(np.abs(np.log(split.outcomes) - means) - Z90 * deviations, 0)
+    return np.asarray(np.mean(2 * Z90 * deviations + 20 * misses, axis=1))
 
 
 def choose(

@@ -6,6 +6,7 @@ import pytest
 from autotune.core.errors import InputError
 from autotune.scaling.form import Points
 from autotune.scaling.laws import fit_laws
+from autotune.scaling.runs import read_runs
 
 CELLS = list(product((1e8, 2e8, 4e8), (2e9, 6e9, 2e10)))
 TARGET = Points.of(1e9, 5e10)
@@ -93,3 +94,17 @@ def test_degenerate_tables_say_which_runs_to_add(runs_of, true_loss, cells, mess
 def test_a_column_that_is_no_loss_is_refused(runs_of, column, message):
     with pytest.raises(InputError, match=message):
         fit_laws(runs_of("N,D,loss", [(*cell, loss) for cell, loss in zip(CELLS, column, strict=True)]))
+
+
+def test_a_table_whose_larger_runs_have_longer_contexts_does_not_credit_that_gain_to_scale(tmp_path):
+    def loss(params, tokens, length):
+        return (1.7 + 400 / params**0.34 + 410 / tokens**0.28) * np.exp(0.1 * ((length / 1024) ** -0.5 - 1))
+
+    cells = [(params, ratio * params) for params in (2e7, 5e7, 1e8, 2e8) for ratio in (5, 10, 20, 40, 80)]
+    rows = [(*cell, 128 if cell[1] < 5e8 else 256 if cell[1] < 3e9 else 1024) for cell in cells]
+    lines = [",".join(map(str, (*row, loss(*row)))) for row in rows]
+    (table := tmp_path / "runs.csv").write_text("\n".join(["params,tokens,seq_len,loss", *lines]))
+    laws = fit_laws(read_runs(table))
+    assert laws.loss.formula.context_gain == pytest.approx(0.1, rel=0.1)
+    assert laws.forecast(Points.of(2e9, 4e10))[0].value == pytest.approx(loss(2e9, 4e10, 1024), rel=0.02)
+    assert "for the longest, 1024" in " ".join(laws.notes)

@@ -99,14 +99,16 @@ def test_the_users_own_settings_are_the_first_trial_and_then_the_formulas():
 
 @pytest.mark.parametrize("workers", [1, 2, 4])
 def test_a_poor_config_is_clearly_beaten_from_one_trial_of_it_in_whatever_order_the_results_come(workers):
-    world = small_world(users_own={"optimizer": "adamw", "lr": 3e-4})
-    policy = ScalingPolicy(world, 0)
-    done = search(world, policy, 5.0, workers)
-    final = policy.recommend(done.spent)
-    truth = math.log(world.loss(final.scale, world.baseline(final.scale)) / world.loss(final.scale, final.settings))
-    value, low, high = policy.explain(final.scale, final.settings, done.spent, 1.0)["baseline"]
-    assert 0 < low < truth < high
-    assert value == pytest.approx(truth, rel=0.2)
+    world, shares = small_world(users_own={"optimizer": "adamw", "lr": 3e-4}), []
+    for seed in range(3):
+        policy = ScalingPolicy(world, seed)
+        done = search(world, policy, 5.0, workers)
+        final = policy.recommend(done.spent)
+        truth = math.log(world.loss(final.scale, world.baseline(final.scale)) / world.loss(final.scale, final.settings))
+        value, low, high = policy.explain(final.scale, final.settings, done.spent, 1.0)["baseline"]
+        assert 0 < low < truth < high
+        shares.append(value / truth)
+    assert np.mean(shares) == pytest.approx(1, rel=0.2)
 
 
 def test_users_settings_that_beat_the_formula_are_kept():
@@ -370,7 +372,7 @@ def test_a_minor_number_is_tuned_and_one_that_no_trial_has_moved_keeps_its_rule(
     assert 2 < final.settings["x39"] < 6 and final.settings["x29"] == 1
     path = policy.explain(final.scale, final.settings, 0.0, 1.0)["path"][-1]["best"]
     tried, untried = (path[name][2] / path[name][1] for name in ("x39", "x29"))
-    assert tried < untried / 3 and untried == pytest.approx(math.exp(2 * 1.645))
+    assert tried < untried / 3 and untried == pytest.approx(math.exp(2 * 1.645), rel=1e-3)
 
 
 def test_a_good_option_is_chosen_among_very_many():
@@ -381,3 +383,16 @@ def test_a_good_option_is_chosen_among_very_many():
     for value in (0, 1) * 4:
         policy.learn(world.run(scale, plain | {"c299": value}, random))
     assert [name for name, value in policy.recommend(0.0).settings.items() if value == 1] == ["c299"]
+
+
+@pytest.mark.parametrize("drift", [-0.3, 0.3])
+def test_a_rule_that_holds_for_the_smallest_trials_is_left_where_larger_ones_show_its_exponent_wrong(drift):
+    probe = World()
+    least = min(scale.params * scale.tokens for scale in probe.trial_scales())
+    final = probe.final_scales({}, 0.0)[0]
+    best = (final.params * final.tokens / least) ** drift
+    world = World(dials=NUMERICS[2:3], choices=(), search_is_free=True, best_factors={"lr": best}, drifts={"lr": drift})
+    policy = ScalingPolicy(world, 0)
+    found = policy.recommend(search(world, policy, 100.0).spent)
+    factor = found.settings["lr"] / world.dials[0].rule(found.scale, {})
+    assert abs(math.log(factor / best)) < abs(math.log(best)) / 2

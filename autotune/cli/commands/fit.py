@@ -1,5 +1,6 @@
 """`autotune fit`."""
 
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,8 @@ def _describe(result: "FitResult") -> Iterator[str]:
     yield f"  {laws.runs.table.header('loss')} = {laws.loss.formula}"
     if laws.cells.points.epochs.max() > 1:
         yield f"  repeats add at most {laws.loss.formula.repeat_limit:.3g} passes' worth of fresh data to D"
+    if laws.cells.points.context.min() < 1:
+        yield f"  a quarter of the context multiplies it by {math.exp(laws.loss.formula.context_gain):.3f}"
     for name, law in laws.settings.items():
         yield f"  {name} = {law}  (from {len(law.points)} scales)"
     for prediction in result.predictions:

@@ -9,17 +9,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autotune.core.normal import excess_over
 from autotune.search.bayes.encoding import EncodedRuns, Floats
 from autotune.search.bayes.posterior import Posterior
 
 # Narrowing the forecast by 1% counts as much as lowering the loss by this many per cent.
 _FORECAST_WEIGHT = 0.04
 
-# E max(0, Z - gap) for a standard normal Z, tabulated because numpy has no error function.
+# Tabulated, because numpy has no error function.
 _GAPS = np.linspace(0.0, 6.0, 121)
-_IMPROVEMENTS = np.array(
-    [math.exp(-z * z / 2) / math.sqrt(2 * math.pi) - z * math.erfc(z / math.sqrt(2)) / 2 for z in _GAPS]
-)
+_IMPROVEMENTS = np.array([*map(excess_over, _GAPS)])
 
 
 def expected_improvement(gaps: Floats, spreads: Floats) -> Floats:

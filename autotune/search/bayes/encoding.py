@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ Run = tuple[Fidelity, Settings]
 _LARGEST_OFFSET = 8.0
 # Up to so many hyperparameters are all major. Of more, only a few are.
 _ALL_MAJOR, _FEW_MAJOR = 24, 8
+_CACHED_SCALES = 4096
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class EncodedRuns:
     tokens: Floats
     fresh_tokens: Floats
     """The same as `tokens`, but with repeated data discounted."""
+    context: Floats
+    """The sequence length that the rule gives at this scale. Any other is an offset."""
     offsets: Floats
     """ln(value / rule), with a column for each numeric hyperparameter."""
     picks: Ints
@@ -70,6 +74,8 @@ class Encoder:
         """Positions in `numerics`. Particles model the major ones, at a cost that grows as the fourth power of their
         number. Each minor one is a parabola in the Gaussian process, at a cost that is linear."""
         self.choices = tuple(problem.choices)
+        length = next((each.rule for each in self.numerics if each.name == "seq_len"), lambda *_: 1.0)
+        self._context = lru_cache(_CACHED_SCALES)(lambda scale: length(scale, {}))
         self.formula_picks: Picks = (0,) * len(self.choices)
         self.formula_offsets: Floats = np.zeros(len(self.numerics))
         self._option_index = [
@@ -77,8 +83,9 @@ class Encoder:
         ]
         # With no room for trials, there may still be another run's to choose by.
         scales = problem.trial_scales() or problem.final_scales({}, 0.0)[:1]
-        top = self.largest_trial = max(scales, key=lambda scale: scale.params * scale.tokens)
-        self.origin, settings = self.final_run(self.formula_picks, self.formula_offsets, 0.0, near=top)
+        scales = sorted(scales, key=lambda scale: scale.params * scale.tokens)
+        self.smallest_trial, self.largest_trial = scales[0], scales[-1]
+        self.origin, settings = self.final_run(self.formula_picks, self.formula_offsets, 0.0, near=scales[-1])
         self.origin, settings = self.final_run(self.formula_picks, self.formula_offsets, 0.0, self.origin)
         self.chooses_size = len(problem.final_scales(settings, 0.0)) > 1
 
@@ -133,6 +140,7 @@ class Encoder:
             size=np.log(params / self.origin.params),
             tokens=np.log(tokens / self.origin.tokens),
             fresh_tokens=np.log(fresh),
+            context=np.log([self._context(scale) / self._context(self.origin) for scale in scales]),
             offsets=np.clip(shaped, -_LARGEST_OFFSET, _LARGEST_OFFSET),
             picks=np.array(picks, dtype=np.int64).reshape(len(scales), len(self.choices)),
             transfer_noise=np.zeros((len(scales), len(TransferNoise._fields))),

@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
+from autotune.scaling.form import Shape
+from autotune.scaling.prior import CONTEXT_GAIN
 from autotune.search.bayes.encoding import EncodedRuns, Encoder, Floats
 from autotune.search.bayes.penalty import Grid, HyperparameterPenalty
 
-# The law is L = E + (A / N^(a/k) + B / D^(b/k))^k: Chinchilla's with k = 1, and Kaplan's with no floor
-# and k near a tenth, where a larger model gains more from more data. The priors span both.
+# The priors of the law span Chinchilla's form and Kaplan's, which has no floor and k near a tenth.
 # Two numbers describe it at the final run: the fall in ln(loss) when size and tokens each grow e-fold,
 # and the logit of the share of the loss that is above the floor. Both are larger for small runs: the first
 # of each pair is from runs of minutes on a CPU, the second from published laws at a billion parameters.
@@ -30,11 +31,9 @@ _IMBALANCE_OF_FORMULA, _IMBALANCE_OF_GIVEN = 0.4, 0.8
 _CEILING, _CEILING_SPREAD, _CEILING_SHARPNESS = 1.1, 0.35, 5.0
 # The prior's noise is that of language models. Another metric's may be several times more, or less.
 _NOISE_SPREAD, _OTHER_NOISE_SPREAD = 0.6, 1.2
-# Single precision overflows soon after.
-_LARGEST_POWER = 40.0
 
-_STEEPNESS, _FLOOR, _COUPLING, _SKEW, _IMBALANCE, _HEADROOM, _NOISE = range(7)
-_OWN = 7
+_STEEPNESS, _FLOOR, _COUPLING, _SKEW, _IMBALANCE, _CONTEXT, _HEADROOM, _NOISE = range(8)
+_OWN = 8
 
 
 class MeanFunction:
@@ -65,23 +64,25 @@ class MeanFunction:
 
     def law(self, hypotheses: Floats, points: EncodedRuns) -> Grid:
         """Returns ln(loss) with the best hyperparameters, relative to that of the formula's final run."""
-        own = np.clip(hypotheses[:, :_OWN], -4, 4).astype(np.float32)[:, :, None]
+        own = np.clip(hypotheses[:, :_OWN], -4, 4)[:, :, None]
         slope = np.minimum(self._slope * np.exp(self._slope_spread * own[:, _STEEPNESS]), 0.99 * _STEEPEST)
         reducible = 1 / (1 + np.exp(_REDUCIBLE_SPREAD * own[:, _FLOOR] - self._reducible))
         reducible = np.maximum(reducible, slope / _STEEPEST)
-        exponent = slope / reducible
-        inner = _INNER_EXPONENT * np.exp(_INNER_SPREAD * own[:, _COUPLING])
-        skew = np.exp(_SKEW_SPREAD * own[:, _SKEW])
-        odds = np.exp(self._imbalance * own[:, _IMBALANCE]) / skew**2
+        exponent, skew = np.log(slope / reducible), 2 * _SKEW_SPREAD * own[:, _SKEW]
+        shape = Shape(
+            floor=np.log(1 / reducible - 1),
+            balance=self._imbalance * own[:, _IMBALANCE] - skew,
+            exponent=exponent,
+            skew=skew,
+            coupling=exponent - math.log(_INNER_EXPONENT) - _INNER_SPREAD * own[:, _COUPLING],
+            context=CONTEXT_GAIN[0] + CONTEXT_GAIN[1] * own[:, _CONTEXT],
+        )
         # Runs share a few scales, so the law is worked out once for each.
-        scales, index = np.unique(points.size + 1j * points.fresh_tokens, return_inverse=True)
-        size_power = np.minimum(-inner * skew * scales.real.astype(np.float32), _LARGEST_POWER)
-        token_power = np.minimum(-inner / skew * scales.imag.astype(np.float32), _LARGEST_POWER)
-        inside = np.log((odds * np.exp(size_power) + np.exp(token_power)) / (odds + 1))
-        rise = np.log1p(reducible * np.expm1(np.minimum(exponent / inner * inside, _LARGEST_POWER)))
+        _, first, index = np.unique(points.size + 1j * points.fresh_tokens, return_index=True, return_inverse=True)
+        rise = shape.rise(points.size[first], points.fresh_tokens[first], points.context[first])
         ceiling = _CEILING * np.exp(_CEILING_SPREAD * own[:, _HEADROOM])
         capped = -np.logaddexp(-_CEILING_SHARPNESS * rise, -_CEILING_SHARPNESS * ceiling) / _CEILING_SHARPNESS
-        return np.asarray(capped[:, index])
+        return np.asarray(capped.astype(np.float32)[:, index])
 
     def penalty(self, hypotheses: Floats, points: EncodedRuns) -> tuple[Grid, Grid]:
         return self._penalty.evaluate(hypotheses[:, _OWN:], points)

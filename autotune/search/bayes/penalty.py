@@ -13,13 +13,14 @@ from autotune.search.bayes.encoding import EncodedRuns, Encoder, Floats
 Grid = NDArray[np.float32]
 """A row for each hypothesis and a column for each run. Single precision halves the time, and is exact enough."""
 
-# A rule is right, roughly right or wrong, so its error has one of these widths, in units of the prior spread. Rules
-# tend to fail together, as on a new model family, so each row of _WIDTH_ODDS applies to all of them at once.
-_WIDTHS = np.array([0.3, 1.0, 2.8])
-_DRIFT_WIDTHS = np.array([0.5, 1.0, 1.0])
-_WIDTH_ODDS = np.array([[0.9, 0.1, 0.0], [0.3, 0.65, 0.05], [0.1, 0.4, 0.5]])
-_STATE_ODDS = np.array([0.35, 0.45, 0.2])
-# The error in a rule's exponents of size and tokens, in units of the prior spread.
+# A rule is right, roughly right or wrong: its errors in level and in exponents have these widths, in units of the prior
+# spread. Or it holds for the smallest trials but has a wrong exponent, of size or of tokens.
+_WIDTHS, _DRIFT_WIDTHS = (0.3, 1.0, 2.8), (0.5, 1.0, 1.0)
+_WRONG_EXPONENT = 3.5
+# Rules tend to fail together, as on a new model family, so each row of these odds applies to all of them at once.
+_KIND_ODDS = np.array([[0.9, 0.1, 0, 0, 0], [0.3, 0.65, 0.05, 0, 0], [0.1, 0.4, 0.5, 0, 0], [0.5, 0, 0, 0.25, 0.25]])
+_STATE_ODDS = np.array([0.25, 0.35, 0.2, 0.2])
+# The usual error in a rule's exponents of size and tokens, in units of the prior spread.
 _DRIFT = 0.2
 # No power law holds all the way down: the best value bends away from it by this much, in the same
 # units, times depth squared. Without it, the tiniest runs would seem to tell the drift best.
@@ -38,12 +39,25 @@ _OFFSET, _SIZE_DRIFT, _TOKEN_DRIFT, _BEND, _CURVATURE, _SKEW, _STEEPNESS = range
 _COLUMNS_EACH = 7
 
 
+def _kinds_of_error(least_size: float, least_tokens: float) -> Floats:
+    """Returns a matrix for each kind, which turns three standard normals into a rule's offset and its two drifts."""
+    kinds = [np.diag([width, drift, drift]) for width, drift in zip(_WIDTHS, _DRIFT_WIDTHS, strict=True)]
+    for column, least in ((_SIZE_DRIFT, least_size), (_TOKEN_DRIFT, least_tokens)):
+        kinds.append(kind := kinds[0].copy())
+        kind[[_OFFSET, column], column] = -_DRIFT * least * _WRONG_EXPONENT, _WRONG_EXPONENT
+    return np.array(kinds)
+
+
 class HyperparameterPenalty:
     def __init__(self, encoder: Encoder) -> None:
         self._major = encoder.major
         self._numerics = numerics = [encoder.numerics[at] for at in encoder.major]
-        largest = encoder.place([encoder.largest_trial], [encoder.formula_picks], [encoder.formula_offsets])
-        self._top_depth = float(largest.depth[0])
+        ends = [encoder.smallest_trial, encoder.largest_trial]
+        trials = encoder.place(ends, [encoder.formula_picks] * 2, [encoder.formula_offsets] * 2)
+        self._top_depth = float(trials.depth[1])
+        self._kinds = _kinds_of_error(float(trials.size[0]), float(trials.tokens[0]))
+        self._whiteners = np.linalg.inv(self._kinds).transpose(0, 2, 1)
+        self._densities = _KIND_ODDS / np.linalg.det(self._kinds)
         self.width = _COLUMNS_EACH * len(numerics)
         self._cliffs = {index: self._reserve(1) for index, numeric in enumerate(numerics) if numeric.can_diverge}
         self._options = {
@@ -68,22 +82,19 @@ class HyperparameterPenalty:
         hypotheses = random.standard_normal((count, self.width))
         states = random.choice(len(_STATE_ODDS), size=count, p=_STATE_ODDS)
         for start in range(0, _COLUMNS_EACH * len(self._numerics), _COLUMNS_EACH):
-            kinds = (random.random((count, 1)) > _WIDTH_ODDS.cumsum(axis=1)[states, :-1]).sum(axis=1)
-            hypotheses[:, start + _OFFSET] *= _WIDTHS[kinds]
-            hypotheses[:, start + _SIZE_DRIFT] *= _DRIFT_WIDTHS[kinds]
-            hypotheses[:, start + _TOKEN_DRIFT] *= _DRIFT_WIDTHS[kinds]
+            kinds = (random.random((count, 1)) > _KIND_ODDS.cumsum(axis=1)[states, :-1]).sum(axis=1)
+            errors = hypotheses[:, start : start + _BEND]
+            errors[:] = np.einsum("hij,hj->hi", self._kinds[kinds], errors)
         return hypotheses
 
     def log_prior(self, hypotheses: Floats) -> Floats:
-        squares = hypotheses**2
-        total = -0.5 * squares.sum(axis=1)
+        total = -0.5 * (hypotheses**2).sum(axis=1)
         by_state = np.log(_STATE_ODDS) + np.zeros((len(hypotheses), 1))
         for start in range(0, _COLUMNS_EACH * len(self._numerics), _COLUMNS_EACH):
-            offset = squares[:, start + _OFFSET, None]
-            drift = squares[:, start + _SIZE_DRIFT, None] + squares[:, start + _TOKEN_DRIFT, None]
-            total += 0.5 * (offset + drift)[:, 0]
-            density = np.exp(-0.5 * (offset / _WIDTHS**2 + drift / _DRIFT_WIDTHS**2))
-            by_state += np.log(density @ (_WIDTH_ODDS / (_WIDTHS * _DRIFT_WIDTHS**2)).T + 1e-300)
+            errors = hypotheses[:, start : start + _BEND]
+            total += 0.5 * (errors**2).sum(axis=1)
+            density = np.exp(-0.5 * ((errors @ self._whiteners) ** 2).sum(axis=2))
+            by_state += np.log((self._densities @ density).T + 1e-300)
         return np.asarray(total + np.logaddexp.reduce(by_state, axis=1))
 
     def centres(self, hypotheses: Floats, points: EncodedRuns) -> list[Grid]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autotune.core.normal import Z90
 from autotune.search.bayes.encoding import EncodedRuns, Encoder, Floats, Ints, Mask
 from autotune.search.bayes.gp import LinearEffects
 from autotune.search.bayes.likelihood import DIVERGED_GAP, Likelihood
@@ -25,7 +26,6 @@ _FREEDOM = 4.0
 # The error of any law beyond the runs it has seen: a share of the fall in ln(loss) that it foresees,
 # and so much per e-fold of compute.
 _ERROR_OF_FALL, _ERROR_OF_REACH = 0.07, 0.003
-Z90 = 1.645
 
 
 @dataclass(frozen=True)
