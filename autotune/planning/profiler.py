@@ -312,9 +312,9 @@ class ThroughputProfiler:
         self._count += 1
         name = f"probe-{self._count}"
         speed = self._builder.speed
-        job = Job(
-            recipe.replace(steps=steps), times_scoring=self._builder.meter.is_time and not speed.has_timed_scoring
-        )
+        # A pretrained model's rows are slow, and its final run times them anyway on the untouched model.
+        is_unknown = not speed.has_timed_scoring and "pretrained" not in self._builder.task.traits
+        job = Job(recipe.replace(steps=steps), times_scoring=self._builder.meter.is_time and is_unknown)
         predicted = speed.step_seconds(self._workload(recipe))
         flops = job_flops(job, self._builder.task)
         self._ledger.reserve(name, flops, job.recipe, predicted=predicted, is_baseline=is_baseline)

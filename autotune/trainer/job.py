@@ -32,7 +32,7 @@ from autotune.trainer.monitoring.phase_limits import PhaseAllowances
 from autotune.trainer.parallel.group import local_device
 from autotune.trainer.progress import Progress
 from autotune.trainer.reporter import Phase, Reporter
-from autotune.trainer.scoring import from_rank_0, score, share_buffers
+from autotune.trainer.scoring import Stopwatch, from_rank_0, score, share_buffers
 from autotune.trainer.session import TrainingSession
 
 _STEPS_TO_LEARN_SOMETHING = 8
@@ -41,7 +41,7 @@ _LEAST_MARGIN, _CHEAP_MARGIN_SHARE = 0.25, 0.04
 _SHARE_FOR_SAMPLES = 0.4  # of the job's time, if the whole splits would take too long
 _MOST_SHARE_OF_A_SAMPLE = 0.01
 # However late it is, so much is scored, since the driver allows a little more than the job's time.
-_FEWEST_SCORED_ROWS, _LEAST_SCORING_SECONDS = 64, 0.25
+_FEWEST_SCORED_ROWS, _FEWEST_SLOW_ROWS, _LEAST_SCORING_SECONDS = 64, 4, 0.25
 
 
 def run_job(job: Job, task: TaskAdapter, started: float | None = None, reporter: Reporter | None = None) -> Outcome:
@@ -54,8 +54,8 @@ def run_job(job: Job, task: TaskAdapter, started: float | None = None, reporter:
         torch.cuda.reset_peak_memory_stats(device)
     with open_engine(job.recipe, task, device, reporter) as engine:
         setup_seconds = time.monotonic() - started
-        origin = _begin(job, task, engine)
-        timing = _time_scoring(job, task, engine, allowances) if job.save_to else None
+        origin, timing = _begin(job, task, engine)
+        timing = timing or (_time_scoring(job, task, engine, allowances) if job.save_to else None)
         job = _with_quick_samples(job, task, timing) if timing else job
         progress = _progress(job, task, started, origin, timing)
         # So that a disk which fills meanwhile still takes the model.
@@ -92,14 +92,16 @@ def _with_samples(job: Job, outcome: Outcome, left: float, device: torch.device)
     return outcome
 
 
-def _begin(job: Job, task: TaskAdapter, engine: Engine) -> Position:
-    recipe, began = job.recipe, time.monotonic()
+def _begin(job: Job, task: TaskAdapter, engine: Engine) -> tuple[Position, ScoringTime | None]:
+    """If the untouched model is scored under a time limit, that also shows how long scoring takes."""
+    recipe, began, timing = job.recipe, time.monotonic(), None
     origin = Manifest.load(job.resume_from).position if job.resume_from else Position()
-    # A fork's checkpoint has none of these scores.
-    if lacking := {name: each for name, each in job.scorings_before.items() if name not in origin.scores}:
-        with task.untouched(engine.model):
-            before = {name: score(engine, task, recipe, each) for name, each in lacking.items()}
-        origin = origin.model_copy(update={"scores": before})
+    for name, scoring in job.scorings_before.items():
+        if name not in origin.scores:  # a fork's checkpoint has none
+            with task.untouched(engine.model):
+                before = score(engine, task, recipe, scoring, watch := Stopwatch())
+            origin = origin.model_copy(update={"scores": {**origin.scores, name: before}})
+            timing = from_rank_0(watch).for_each_of(task.scored_tokens(scoring, recipe.seq_len))
     origin = origin.model_copy(update={"scoring_seconds": time.monotonic() - began})
     if job.start and not job.resume_from:
         restore(engine, job.start.weights)
@@ -109,7 +111,7 @@ def _begin(job: Job, task: TaskAdapter, engine: Engine) -> Position:
         torch.manual_seed(recipe.seed + 7919 * stream)
     if job.resume_from:
         load_checkpoint(engine, job.resume_from)
-    return origin
+    return origin, None if job.seconds is None else timing
 
 
 def load_libraries() -> None:
@@ -147,7 +149,9 @@ def _with_quick_samples(job: Job, task: TaskAdapter, timing: ScoringTime) -> Job
 
 def _within(scoring: Scoring, tokens: int, seq_len: int, timing: ScoringTime, seconds: float) -> Scoring:
     """Returns the scoring, which is of so many tokens, or else the largest sample that takes no longer than this."""
-    most = max(_FEWEST_SCORED_ROWS * seq_len, timing.tokens_within(max(seconds, _LEAST_SCORING_SECONDS), tokens))
+    quick = int(_LEAST_SCORING_SECONDS / max(timing.forward * seq_len, 1e-9))
+    fewest = min(_FEWEST_SCORED_ROWS, max(_FEWEST_SLOW_ROWS, quick))
+    most = max(fewest * seq_len, timing.tokens_within(max(seconds, _LEAST_SCORING_SECONDS), tokens))
     return scoring if most >= tokens else Scoring(scoring.split, most, seq_len)
 
 

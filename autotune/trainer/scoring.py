@@ -12,6 +12,7 @@ from torch import distributed
 from autotune.nn.batches import to_device
 from autotune.nn.randomness import own_randomness
 from autotune.recipe.model import Recipe
+from autotune.recipe.scoring_time import ScoringTime
 from autotune.tasks.base import Scoring, TaskAdapter
 from autotune.trainer.engine import Engine
 from autotune.trainer.reporter import Phase
@@ -26,6 +27,9 @@ class Stopwatch:
 
     forward: float | None = None
     metric: float | None = None
+
+    def for_each_of(self, tokens: int) -> ScoringTime:
+        return ScoringTime((self.forward or 0.0) / tokens, (self.metric or 0.0) / tokens)
 
 
 def score(

@@ -9,6 +9,7 @@ import torch
 import autotune
 from autotune.core.layout import Layout
 from autotune.recipe.job import FINAL_SCORINGS, CheckpointConfig, Job
+from autotune.recipe.scoring_time import ScoringTime
 from autotune.tasks.base import Scoring, TaskConfig
 from autotune.tasks.custom.adapter import CustomTask
 from autotune.tasks.user_task import read_task
@@ -89,6 +90,18 @@ def test_splits_that_would_take_longer_than_the_job_are_sampled(run_timed):
     outcome, _ = run_timed(0.0, lambda examples: 0.02 * examples)
     assert set(outcome.scores) == set(outcome.sampled) == {"validation", "test"}
     assert outcome.seconds <= SECONDS and outcome.stepping_seconds > 0.4 * SECONDS
+
+
+def test_a_model_whose_rows_are_slow_scores_only_a_few_and_ends_in_time(run_timed):
+    outcome, _ = run_timed(0.5, lambda _: 0.0, seconds=80.0)
+    assert set(outcome.scores) == set(outcome.sampled) == {"validation", "test"}
+    assert outcome.seconds <= 80
+
+
+def test_scoring_the_untouched_model_also_times_the_scoring(run_timed):
+    outcome, _ = run_timed(0.002, lambda _: 0.0, scorings_before={"untouched": Scoring("validation")})
+    assert outcome.scoring_time == ScoringTime(pytest.approx(0.002), 0.0)
+    assert not outcome.sampled and outcome.seconds <= SECONDS
 
 
 def test_slow_samples_on_the_way_do_not_take_the_time_for_training(run_timed, tmp_path):
