@@ -46,6 +46,11 @@ class JobRecord:
         return ((self.settled and self.settled.steps) or self.recipe.steps) * self.recipe.batch_tokens
 
     @property
+    def is_whole_run(self) -> bool:
+        """Whether a fork went through its recipe, where most take a fifth of the steps or fewer."""
+        return bool(self.settled and 2 * self.settled.steps > self.recipe.steps)
+
+    @property
     def score(self) -> float | None:
         """A trial's score on the search's validation subset."""
         return self.settled.scores.get("subset") if self.settled else None

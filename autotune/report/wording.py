@@ -29,6 +29,8 @@ def fork_changes(fork: JobRecord, other: JobRecord, unit: str) -> str:
     sizes = [f"{format_count(fork.params)} parameters"] * (fork is other or fork.params != other.params)
     if fork is other:
         return f"{sizes[0]}, {format_count(fork.tokens)} {unit}, lr {ours['lr']:g}, batch {ours['batch_tokens']}"
+    if fork.is_whole_run:
+        return f"a whole run of {format_count(fork.tokens)} {unit}"
     # The weight decay follows the rate, and a technique's own settings come with it.
     changed = [name for name in ours if ours[name] != theirs.get(name, ours[name] if "." in name else False)]
     words = {"lr": f"lr {ours['lr']:g}", "batch_tokens": f"batch {ours['batch_tokens']}", "weight_decay": ""}
@@ -114,24 +116,27 @@ def reasons(run: ReportData) -> Iterator[str]:
 def _evidence(run: ReportData, forks: ForksEnded) -> Iterator[str]:
     jobs, show = run.state.trials, run.metric.show
     assert run.state.forks
+    whole = sum(job.is_whole_run for job in run.state.fork_jobs)
     yield (
-        f"{counted(len(run.state.fork_jobs), 'fork').capitalize()} each trained the first "
+        f"{counted(len(run.state.fork_jobs) - whole, 'fork').capitalize()} each trained the first "
         f"{run.state.forks.horizon:.1%} of the final run on the same data, and were scored after a short cool-down."
     )
+    yield f"To choose the number of epochs, the search then trained {counted(whole, 'whole run')}." if whole else ""
     for each in forks.verdicts:
         rival, leader = jobs[each.rival], jobs[each.leader]
         if rival.score is not None:
             theirs = "a failure" if leader.score is None else show(leader.score)
+            cost = "" if rival.is_whole_run else f", at {each.cost_ratio:.2f} times the cost"
             yield (
                 f"{'Adopted' if each.is_adopted else 'Not adopted'}: {fork_changes(rival, leader, run.unit)}, which "
-                f"scored {show(rival.score)} against {theirs}, at {each.cost_ratio:.2f} times the cost."
+                f"scored {show(rival.score)} against {theirs}{cost}."
             )
     if forks.rates:
         tried = sorted((jobs[name].recipe.lr, jobs[name].score) for name in forks.rates)
         scores = ", ".join(f"{'diverged' if score is None else show(score)} at {lr:g}" for lr, score in tried)
         yield (
-            f"The learning rate is {float(f'{forks.rate:.2g}'):g} times its rule's: forks scored {scores}, and a whole "
-            "run needs a lower rate than a fork does."
+            f"The learning rate is {float(f'{forks.rate * run.state.forks.start.rate:.2g}'):g} times its rule's: forks "
+            f"scored {scores}, and a whole run needs a lower rate than a fork does."
         )
     elif not any(each.is_adopted for each in forks.verdicts):
         yield "None was clearly better than the first, so its recipe stands."

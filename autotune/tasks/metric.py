@@ -36,6 +36,13 @@ class Metric:
             return self.best
         return max(predicted, 0.0) if seen >= 0 and self.best >= 0 else predicted
 
+    def counting_error(self, score: float, examples: float) -> float:
+        """The standard error of a share of examples that are right, even a perfect one. Other metrics have none."""
+        if not (self.higher_is_better and self.best == 1 and 0 <= score <= 1):
+            return 0.0
+        share = score + (1 - 2 * score) / (examples + 2)  # Laplace's rule
+        return math.sqrt(share * (1 - share) / examples)
+
     def beats(self, score: float, other: float) -> bool:
         return score > other if self.higher_is_better else score < other
 

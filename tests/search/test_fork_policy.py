@@ -157,3 +157,8 @@ def test_a_steeper_curve_forecasts_a_lower_loss_and_a_later_one_a_narrower_inter
 def test_a_forecast_stays_in_its_metrics_range(metric, score):
     forecast = Trend.of(metric, 0.5, 0.02, curve(0.0)).forecast(score, sample_error=1.0)
     assert 0 <= forecast.low <= forecast.value <= forecast.high <= 1
+
+
+def test_a_perfect_accuracy_on_a_few_examples_does_not_forecast_one_for_certain():
+    few, many = (Trend.of(ACCURACY, 0.15, 0.1).forecast(1.0, 0.0, scored=count) for count in (40, 4000))
+    assert few.low < 39 / 40 < many.low < few.value == few.high == 1

@@ -37,7 +37,9 @@ def tune(in_process, tmp_path_factory):
     (file := tmp_path_factory.mktemp("task") / "bend.py").write_text(TASK)
 
     def run(**more):
-        usual = {"budget": f"{BUDGET}flops", "task": f"{file}:Bend", "set": {"optimizer": "adamw"}, "quiet": True}
+        # With other layouts to time, the clock would decide how many FLOPs the probes take.
+        pins = {"optimizer": "adamw", "layout.zero": 0}
+        usual = {"budget": f"{BUDGET}flops", "task": f"{file}:Bend", "set": pins, "quiet": True}
         return autotune.tune(**usual | {"out": tmp_path_factory.mktemp("run") / "run"} | more)
 
     return run
@@ -147,3 +149,40 @@ def test_forks_run_on_ray_tune_with_two_ranks_and_its_callbacks_see_them(tune, m
     assert seen == [(job.name, job.score) for job in state.fork_jobs]
     assert (len(seen), result.recipe.parameters) == (2, {"activation": "ReLU"})
     assert state.committed.kept_flops > 0
+
+
+NOISY = """
+import torch, autotune
+
+class Noisy(autotune.Task):
+    metric, sizes = "mse", (256,)
+
+    def data(self):
+        inputs = torch.randn(1500, 24)
+        targets = inputs[:, :1] + torch.randn(1500, 1)
+        return {"train": (inputs[:300], targets[:300]), "validation": (inputs[300:], targets[300:])}
+
+    def model(self, size):
+        return torch.nn.Sequential(torch.nn.Linear(24, size), torch.nn.ReLU(), torch.nn.Linear(size, 1))
+
+    def loss(self, model, batch):
+        return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+"""
+
+
+def test_whole_runs_choose_fewer_epochs_where_the_model_learns_noise_and_the_best_is_kept(tune, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.run.stages.choose._Tuner._small_trials", lambda _: None)
+    (file := tmp_path / "noisy.py").write_text(NOISY)
+    pins = {"optimizer": "adamw", "lr": 0.003, "batch_size": 50}
+    searched, plain = (
+        tune(task=f"{file}:Noisy", budget="3e10flops", set=pins, no_search=each) for each in (False, True)
+    )
+    whole = [job for job in read_state(searched.folder).fork_jobs if job.is_whole_run]
+    assert whole[0].tokens == plain.recipe.tokens == 2 * whole[1].tokens
+    assert searched.recipe.steps == whole[-2].recipe.steps <= plain.recipe.steps / 4
+    assert searched.recipe.early_schedule.until > 0.9 * searched.recipe.steps
+    assert searched.validation == pytest.approx(whole[-2].score, rel=0.01)
+    assert searched.validation < 0.85 * plain.validation
+    assert "Adopted: a whole run of" in (searched.folder / "report.html").read_text()
+    again = autotune.train(searched.folder / "recipe.yaml", task=f"{file}:Noisy", out=tmp_path / "again", quiet=True)
+    assert same_weights(searched, again)

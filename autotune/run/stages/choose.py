@@ -156,7 +156,9 @@ class _Tuner:
     def _small_trials(self) -> "Candidate | None":
         context, final = self._context, self._allowances.final()
         forks = self._plan_forks(final_size(self._builder, final), {})
-        if forks and not (self._needs_small_trials or self._allowances.ends_early or context.state.search):
+        # On little data, regularisers and augmentation matter to a new model, and forks cannot judge those.
+        may_need_regularising = self._allowances.ends_early and "from_scratch" in self._task.traits
+        if forks and not (self._needs_small_trials or may_need_regularising or context.state.search):
             return None
         from autotune.run.stages.search.small_trials import search  # it loads Optuna
 

@@ -14,16 +14,16 @@ from autotune.recipe.job import Outcome
 from autotune.recipe.model import Recipe
 from autotune.recipe.retry import RetryPolicy
 from autotune.search import reasons
-from autotune.search.forks.branch import Branch, Variant
+from autotune.search.forks.branch import Branch
 from autotune.search.forks.plan import ForkPlan, settings_of
 from autotune.search.forks.policy import ForkRequest, Steps
 from autotune.search.trial import Trial
 
 # A fork must wind up after this many times its predicted length, and is killed at twice that plus some seconds.
 _MOST_OVERRUN, _OVERRUN_SECONDS = 4.0, 30.0
-_MOST_OF_TIME_LEFT = 0.5
+_MOST_OF_WHAT_IS_LEFT, _MOST_FOR_A_WHOLE_RUN = 0.5, 0.75
 _ROUNDING = 0.01
-_DEFINING = ("model", "seq_len", "batch_tokens", "lr", "weight_decay", "parameters")
+_DEFINING = ("model", "steps", "seq_len", "batch_tokens", "lr", "weight_decay", "parameters")
 
 
 class ForkController:
@@ -41,16 +41,18 @@ class ForkController:
         folder: Path,
         earlier: Sequence[JobRecord] = (),
         on_branch: Callable[[JobRecord], None] = lambda _: None,
+        reserve: float = 0.0,
     ) -> None:
         """The allowance is for work that is dropped, and each unit of that costs the final run this share.
 
-        The `earlier` forks of this plan are not run again.
+        The `reserve` is the part of it for forks that are whole runs. The `earlier` forks are not run again.
         """
         self._steps, self._plan, self._ledger, self._folder = steps, plan, ledger, folder
         self._task, self._state, self._on_branch = plan.builder.task, ledger.journal.state, on_branch
         self._earlier = [each for each in earlier if each.settled and each.settled.observation]
         self._end, self._price = ledger.spent + allowance, price
-        self._tried: list[Recipe] = []
+        self._reserve = reserve
+        self._tried: list[JobRecord] = []
         self._running: Trial | None = None
         self._retries, self._is_short = RetryPolicy.for_probe(), False
         self.stop_reason: str | None = None
@@ -64,11 +66,11 @@ class ForkController:
 
     def next_trial(self) -> Trial | None:
         while self._request and not self._running:
-            recipe = self._plan.recipe(self._request.variant)
-            if not recipe or any(_is_same(each, recipe) for each in self._tried):
+            recipe = self._plan_for(self._request).recipe(self._request.variant)
+            if not recipe or self._find(recipe, self._tried):
                 self._answer(None)
-            elif known := next((each for each in self._earlier if _is_same(each.recipe.load(), recipe)), None):
-                self._answer(self._branch(self._request.variant, known))
+            elif known := self._find(recipe, self._earlier):
+                self._answer(self._branch(self._request, known))
             elif trial := self._start(recipe, self._request):
                 return trial
             else:
@@ -77,16 +79,28 @@ class ForkController:
             self.stop_reason = self.stop_reason or (reasons.BUDGET_SPENT if self._is_short else reasons.NO_FORK_PAYS)
         return None
 
+    @property
+    def _most_share(self) -> float:
+        """The most that one fork may take of what is left. A whole run leaves the final run little to do."""
+        return _MOST_FOR_A_WHOLE_RUN if self._request and self._request.tokens else _MOST_OF_WHAT_IS_LEFT
+
+    def _plan_for(self, request: ForkRequest) -> ForkPlan:
+        return self._plan.to_the_end(request.tokens) if request.tokens else self._plan
+
+    def _find(self, recipe: Recipe, jobs: Sequence[JobRecord]) -> JobRecord | None:
+        is_whole = bool(self._request and self._request.tokens)
+        return next((job for job in jobs if job.is_whole_run == is_whole and _is_same(job.recipe.load(), recipe)), None)
+
     def _start(self, recipe: Recipe, request: ForkRequest) -> Trial | None:
         name = f"fork-{sum(job.kind == 'fork' for job in self._state.jobs)}"
-        job = self._plan.job(recipe, self._folder / name)
-        cost, left = self._plan.cost(job), self._end - self._ledger.spent
-        if cost * self._price > request.worth:
+        job = self._plan_for(request).job(recipe, self._folder / name)
+        if (cost := self._plan.cost(job)) * self._price > request.worth:
             return None
-        if not self._tried:  # one fork's work is kept
-            self._end, left = self._end + cost, left + cost
-        is_late = self._plan.seconds(job) > _MOST_OF_TIME_LEFT * (self._ledger.end - time.monotonic())
-        if cost > min(left, _MOST_OF_TIME_LEFT * self._ledger.left) or is_late:
+        if not any(each.is_whole_run == bool(request.tokens) for each in self._tried):  # one fork's work is kept
+            self._end += cost
+        left = self._end - self._ledger.spent - (0.0 if request.tokens else self._reserve)
+        is_late = self._plan.seconds(job) > self._most_share * (self._ledger.end - time.monotonic())
+        if cost > min(left, self._most_share * self._ledger.left) or is_late:
             self._is_short = True
             return None
         self._ledger.reserve(name, job_flops(job, self._task), recipe, reason=request.reason)
@@ -96,7 +110,7 @@ class ForkController:
     def limits(self, trial: Trial) -> tuple[float, float]:
         """Under a FLOP budget a slow fork is not hurried, as the clock would then change its result."""
         now, longest = time.monotonic(), _MOST_OVERRUN * self._plan.seconds(trial.job)
-        latest = now + _MOST_OF_TIME_LEFT * (self._ledger.end - now)
+        latest = now + self._most_share * (self._ledger.end - now)
         if not self._ledger.total.is_time:
             return latest, latest + _OVERRUN_SECONDS
         return min(now + longest, latest), min(now + 2 * longest + _OVERRUN_SECONDS, (latest + self._ledger.end) / 2)
@@ -117,23 +131,24 @@ class ForkController:
         )
         self._ledger.settle(name, outcome.flops, outcome, observation)
         job = self._state.trials[name]
-        branch = self._branch(self._request.variant, job)
+        branch = self._branch(self._request, job)
         if branch.score is None and outcome.status != "diverged" and len(self._tried) == 1:
             self._request, self.stop_reason = None, reasons.ALL_FAILED  # its settings are not to blame
         else:
             self._answer(branch)
         self._on_branch(job)
 
-    def _branch(self, variant: Variant, job: JobRecord) -> Branch:
+    def _branch(self, request: ForkRequest, job: JobRecord) -> Branch:
         assert job.settled
+        variant, tokens = request.variant, self._plan_for(request).tokens
         settled, recipe, builder = job.settled, job.recipe.load(), self._plan.builder
-        self._tried.append(recipe)
+        self._tried.append(job)
         workload, metric = Workload.of(recipe, self._task), self._task.metric
         if settled.step_seconds and job.score is not None:
             builder.speed.observe(workload, settled.step_seconds, settled.steps)
         step_cost = (builder.meter.is_time and settled.step_seconds) or builder.meter.step_cost(workload)
         # The space may have rounded the rate, or held it within a range.
-        held = recipe.lr / float(settings_of(builder, variant, self._plan.tokens).get("lr", recipe.lr))
+        held = recipe.lr / float(settings_of(builder, variant, tokens).get("lr", recipe.lr))
         return Branch(
             job.name,
             variant if abs(held - 1) < _ROUNDING else replace(variant, rate=variant.rate * held),

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import NormalDist
 
+from autotune.core.normal import excess_over
 from autotune.planning.recipe_builder import RecipeBuilder
 from autotune.planning.sizing import useful_sizes
 from autotune.search import priors
@@ -65,8 +65,7 @@ def _regret(curvature: float, spread: float, doubt: float) -> float:
 
 def _improvement(mean: float, spread: float, doubt: float) -> float:
     """The expected saving from an option whose ln(budget to an equal score) has this prior."""
-    normal, z = NormalDist(), -mean / (doubt * spread)
-    return _SEEN_EARLY * doubt * spread * (z * normal.cdf(z) + normal.pdf(z))
+    return _SEEN_EARLY * doubt * spread * excess_over(mean / (doubt * spread))
 
 
 def _numbers(builder: RecipeBuilder, final: Fidelity) -> Iterator[Move]:

@@ -18,6 +18,7 @@ _USUAL_HORIZON, _LONGEST_HORIZON = 0.02, 0.2
 _FEWEST_STEPS, _FEWEST_OF_A_RIVAL = 16, 6
 _COOL_DOWN, _SCORING_SHARE = 0.15, 0.12
 _FEWEST_SCORED = 256
+_LEFT_OF_A_WHOLE_RUN, _FEWEST_STEPS_LEFT = 0.02, 2
 _SECONDS_AROUND_A_FORK = 0.2
 _RATES = ("lr", "weight_decay")
 
@@ -51,7 +52,7 @@ class ForkPlan:
     tokens: int
     """Those of the whole run, whose schedule every fork follows."""
     horizon: float
-    """The share of them that a fork trains on before its cool-down."""
+    """The share of them that a fork trains on before its cool-down. At 1, the run's own last steps are that."""
     subset: Scoring
 
     @classmethod
@@ -71,6 +72,10 @@ class ForkPlan:
         span = recipe.seq_len * (2 if "seq_len" in builder.space.ruled else 1)
         return cls(builder, start, tokens, horizon, Scoring("validation", scored, span))
 
+    def to_the_end(self, tokens: int) -> "ForkPlan":
+        """For forks that are whole runs of this length, and score the whole validation split."""
+        return replace(self, tokens=tokens, horizon=1.0, subset=replace(self.subset, most_tokens=None))
+
     def whole_run(self, variant: Variant) -> Recipe | None:
         """A larger batch gets a larger micro-batch too, as far as memory allows."""
         system, growth = (
@@ -89,7 +94,8 @@ class ForkPlan:
     def job(self, recipe: Recipe, folder: Path = Path()) -> Job:
         """It writes its checkpoint in `folder`."""
         steps = round(self.horizon * recipe.steps)
-        fork = Fork(steps, math.ceil(_COOL_DOWN * steps))
+        left = max(_FEWEST_STEPS_LEFT, round(_LEFT_OF_A_WHOLE_RUN * steps))
+        fork = Fork(steps - left, left) if self.horizon == 1 else Fork(steps, math.ceil(_COOL_DOWN * steps))
         return Job(recipe, scorings={"subset": self.subset}, checkpointing=CheckpointConfig(folder, 0), fork=fork)
 
     def seconds(self, job: Job) -> float:

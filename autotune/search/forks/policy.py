@@ -24,6 +24,8 @@ class ForkRequest:
     reason: str
     worth: float = math.inf
     """The most that it may cost the final run, as a share."""
+    tokens: int | None = None
+    """If given, the fork is a whole run of this length."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class ForkPolicy:
         self.first: Branch | None = None
         self.leader: Branch | None = None
         """The best so far. Its rate is the one that suits a fork."""
+        self.whole: Branch | None = None
+        """The best of the forks that are whole runs."""
         self.rate = 1.0
         """The factor on the rate's rule for the rest of the run."""
         self.verdicts: list[Verdict] = []
@@ -67,12 +71,15 @@ class ForkPolicy:
     def winner(self) -> Branch | None:
         """The branch that the final run goes on from."""
         first, leader = self.first, self.leader
-        if not (first and leader) or leader.score is None:
-            return None
+        if self.whole or not (first and leader) or leader.score is None:
+            return self.whole
         return first if first.score is not None and replace(leader.variant, rate=self.rate) == first.variant else leader
 
-    def run(self, start: Variant, formula: Variant | None = None) -> Steps:
-        """If the search starts from something other than the `formula`, that is the first rival."""
+    def run(self, start: Variant, formula: Variant | None = None, lengths: Sequence[int] = ()) -> Steps:
+        """If the search starts from something other than the `formula`, that is the first rival.
+
+        Last, it trains the best recipe for each of these ever shorter `lengths`, for as long as that gains.
+        """
         self.first = yield ForkRequest(start, "Begins the final run with the best recipe known so far.")
         if not self.first:
             return
@@ -86,6 +93,22 @@ class ForkPolicy:
         while move := next(filter(self._is_worth, self._waiting), None):
             self._waiting.remove(move)
             yield from self._search_rate(move) if move is self._rate_move else self._follow(move)
+        if self.winner:
+            yield from self._search_length(replace(self.winner.variant, rate=self.rate), lengths)
+
+    def _search_length(self, variant: Variant, lengths: Sequence[int]) -> Steps:
+        """Overfitting shows only at the end of a run, so these forks need no correction."""
+        for tokens in lengths:
+            reason = "Tries half as many epochs." if self.whole else "Trains the best recipe for the most epochs."
+            rival = yield ForkRequest(variant, reason, tokens=tokens)
+            if not rival or rival.score is None:
+                return
+            if leader := self.whole:
+                comparison = Comparison(rival.level - leader.level, sample_noise(rival, leader), 0.0)
+                self.verdicts.append(Verdict(rival, leader, comparison))
+                if not comparison.wins:
+                    return
+            self.whole = rival
 
     def _lead(self, branch: Branch) -> None:
         self.leader = branch

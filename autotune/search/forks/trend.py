@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist, linear_regression
+from statistics import linear_regression
 
+from autotune.core.normal import Z90
 from autotune.recipe.model import Forecast
 from autotune.tasks.metric import Metric
 
@@ -21,7 +22,6 @@ _COOL_DOWN_GAIN = 0.2
 # standard deviation of ln(the fall that is still to come), when little is.
 _CURVE_WEIGHT, _FALL_ERROR = {True: 0.8, False: 0.2}, {True: 0.125, False: 0.35}
 _E_FOLDS_TO_DOUBLE_ERROR, _ERROR_OF_USUAL = 3.75, 0.6
-_Z90 = NormalDist().inv_cdf(0.95)
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,20 @@ class Trend:
         spent = min(1.0, self.spent * math.exp(log_factor))
         return replace(self, spent=spent, usual=self.usual * (spent / self.spent) ** _AHEAD)
 
-    def forecast(self, score: float, sample_error: float, lr_factor: float = 0.0) -> Forecast:
-        """`score` is the present one, at this share of the peak rate. `sample_error` is that of its ln(loss)."""
+    def forecast(self, score: float, sample_error: float, lr_factor: float = 0.0, scored: float = math.inf) -> Forecast:
+        """`score` is the present one, at this share of the peak rate. `sample_error` is that of its ln(loss).
+
+        `scored` is the size of the validation split.
+        """
         e_folds, metric = _COOL_DOWN_GAIN * lr_factor - math.log(self.spent), self.metric
         error = _FALL_ERROR[self._is_training_loss] * (1 + e_folds / _E_FOLDS_TO_DOUBLE_ERROR)
         error = math.hypot(error, _ERROR_OF_USUAL * math.sqrt(1 - self.evidence))
-        fall, spread = self.ahead * e_folds, math.exp(_Z90 * error)
+        fall, spread = self.ahead * e_folds, math.exp(Z90 * error)
         # A loss that is flat now may yet drop by any amount.
         most = (self.usual * e_folds * spread if self.is_flat else fall) * spread
-        above, below = (math.hypot(each, _Z90 * sample_error) for each in (most - fall, fall - fall / spread))
+        above, below = (math.hypot(each, Z90 * sample_error) for each in (most - fall, fall - fall / spread))
         losses = (metric.loss(score) * math.exp(-each) for each in (fall, fall + above, fall - below))
-        return Forecast.of(*(metric.within_range(metric.score(each), score) for each in losses))
+        value, *ends = (metric.within_range(metric.score(each), score) for each in losses)
+        luck = Z90 * metric.counting_error(value, scored)
+        low, high = value - math.hypot(value - min(ends), luck), value + math.hypot(max(ends) - value, luck)
+        return Forecast.of(*(metric.within_range(each, score) for each in (value, low, high)))

@@ -54,7 +54,8 @@ class Allowances:
     def forks(self) -> ForkBudget:
         final, free = self.final(), self._search_until - self._context.ledger.spent
         allowance = free if self._is_free else _MOST_FORKS_SHARE * final
-        return ForkBudget(min(final, useful_cost(self._builder)), allowance, self._is_free)
+        may_overfit = self.ends_early and "epochs" not in self._builder.space.pins
+        return ForkBudget(min(final, useful_cost(self._builder)), allowance, self._is_free, may_overfit)
 
     def _search(self) -> float:
         context, useful = self._context, useful_cost(self._builder)

@@ -32,7 +32,9 @@ from autotune.tasks.sizes import nearest_size
 
 _FORKS_FOR_A_MOVE, _PRICE_OF_A_FORECAST = 1.5, 0.02
 _WORTH_TUNE_SECONDS = 300.0  # Tune takes some seconds of the workers' cores to start
-_UNKNOWN_SAMPLE_ERROR = 0.03
+_UNKNOWN_SAMPLE_ERROR, _LEAST_SAMPLE_ERROR = 0.03, 0.002
+_SPARE_FOR_EPOCHS = 1.5
+"""The epochs are searched if so many final runs can be dropped. One of them is kept back for that."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class ForkBudget:
     """The most that may go on work that is dropped."""
     is_free: bool
     """Whether that takes nothing from the final run."""
+    may_overfit: bool
+    """Whether the run's length is a guess at how many epochs the data can bear."""
+
+    @property
+    def reserve(self) -> float:
+        """The part of the allowance for forks that are whole runs."""
+        return self.final if self.may_overfit and self.allowance >= _SPARE_FOR_EPOCHS * self.final else 0.0
 
     @property
     def price(self) -> float:
@@ -83,7 +92,7 @@ class ForkSearch:
             plan = ForkPlan(builder, start, tokens, earlier.horizon, earlier.subset)
         else:
             likely = len(possible) if budget.is_free else sum(each.is_asked for each in possible) + 3
-            each_fork = budget.allowance / budget.final / max(1, _FORKS_FOR_A_MOVE * likely)
+            each_fork = (budget.allowance - budget.reserve) / budget.final / max(1, _FORKS_FOR_A_MOVE * likely)
             plan = ForkPlan.of(builder, start, tokens, each_fork, budget.is_free)
         if not plan or not (recipe := plan.recipe(start)):
             return None
@@ -104,10 +113,10 @@ class ForkSearch:
         context, ledger, policy = self._context, self._context.ledger, self._policy
         ledger.enter("search")
         self._begin()
-        allowance = self._budget.allowance
-        steps, earlier = policy.run(self._start, formula), list(context.state.fork_jobs)
+        allowance, price, reserve = self._budget.allowance, self._budget.price, self._budget.reserve
+        steps, earlier = policy.run(self._start, formula, self._lengths()), list(context.state.fork_jobs)
         controller = ForkController(
-            steps, self._plan, ledger, allowance, self._budget.price, self._folder, earlier, self._show
+            steps, self._plan, ledger, allowance, price, self._folder, earlier, self._show, reserve
         )
         if callbacks or (context.timed and allowance > _WORTH_TUNE_SECONDS):
             context.executor.run_trials(controller, callbacks)
@@ -117,6 +126,14 @@ class ForkSearch:
         winner = self._hand_over(policy.winner) if policy.winner else None
         self._remove_checkpoints()
         return winner
+
+    def _lengths(self) -> list[int]:
+        """The most tokens, and each half of that down to about one epoch."""
+        most, has_begun = self._builder.most_tokens, any(job.is_whole_run for job in self._context.state.fork_jobs)
+        halvings = round(math.log2(max(1.0, most / self._builder.task.train_tokens)))
+        return (
+            [most >> each for each in range(halvings + 1)] if halvings and (self._budget.reserve or has_begun) else []
+        )
 
     def _begin(self) -> None:
         context, plan, total, allowance = self._context, self._plan, self._context.ledger.total, self._budget.allowance
@@ -141,11 +158,11 @@ class ForkSearch:
     def _show(self, job: JobRecord) -> None:
         context, policy, metric = self._context, self._policy, self._builder.task.metric
         context.require_ownership()
-        self._remove_checkpoints(*(each.name for each in (policy.first, policy.leader) if each))
+        self._remove_checkpoints(*(each.name for each in (policy.first, policy.leader, policy.whole) if each))
         changes = fork_changes(job, context.state.fork_jobs[0], self._builder.task.unit)
         context.messages.detail(describe_trial(job.name, changes, job.score, job.status, job.error, metric))
-        if job.score is not None and policy.leader and policy.leader.score is not None:
-            context.panel.best = f"{metric.show(policy.leader.score)} {metric.words} in {policy.leader.name}"
+        if (best := policy.whole or policy.leader) and best.score is not None:
+            context.panel.best = f"{metric.show(best.score)} {metric.words} in {best.name}"
 
     def _remove_checkpoints(self, *kept: str) -> None:
         context = self._context
@@ -177,7 +194,10 @@ class ForkSearch:
 
     def _hand_over(self, branch: Branch) -> Winner:
         policy, builder, job = self._policy, self._builder, self._context.state.trials[branch.name]
-        rates = self._plan.whole_run(replace(branch.variant, rate=policy.rate)) or branch.recipe
+        if policy.whole:
+            builder.most_tokens, rates = branch.recipe.planned_tokens, branch.recipe
+        else:
+            rates = self._plan.whole_run(replace(branch.variant, rate=policy.rate)) or branch.recipe
         position, recipe, head_start = self._keep_checkpoint(branch), branch.recipe, HeadStart()
         builder.use(builder.system.like(recipe.layout, recipe.seq_len))
         if position.steps and job.settled:
@@ -185,13 +205,14 @@ class ForkSearch:
             head_start = HeadStart(
                 (job.settled.stepping_seconds or 0.0) * position.steps / job.settled.steps, position.flops
             )
-        assert policy.leader and policy.leader.score is not None
+        leader = policy.whole or policy.leader  # it has the same settings, at the rate that suits its length
+        assert leader and leader.score is not None
         if builder.meter.is_time:
-            builder.speed.anchor(Workload.of(recipe, builder.task), policy.leader.token_cost * recipe.batch_tokens)
-        # The leader has the same settings, at the rate that suits its length.
-        spent = policy.leader.tokens * policy.leader.token_cost / self._budget.final
-        trend = replace(policy.trend, spent=min(1.0, max(spent, policy.leader.tokens / builder.most_tokens)))
-        forecast = trend.forecast(policy.leader.score, self._sample_error(policy.leader))
+            builder.speed.anchor(Workload.of(recipe, builder.task), leader.token_cost * recipe.batch_tokens)
+        spent = max(leader.tokens * leader.token_cost / self._budget.final, leader.tokens / builder.most_tokens)
+        error = _LEAST_SAMPLE_ERROR if policy.whole else self._sample_error(leader)
+        scored = builder.task.scored_tokens(Scoring("validation"), recipe.seq_len)
+        forecast = replace(policy.trend, spent=min(1.0, spent)).forecast(leader.score, error, scored=scored)
         return Winner(recipe.with_lr_from(position.steps, rates.lr, rates.weight_decay), head_start, forecast)
 
     def _keep_checkpoint(self, branch: Branch) -> Position:

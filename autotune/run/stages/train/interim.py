@@ -39,7 +39,7 @@ def revised(recipe: Recipe, task: TaskSpec, curve: Curve, spent: float, score: f
     whole = task.scored_tokens(Scoring("validation"), recipe.seq_len)
     error = _SAMPLE_ERROR * math.sqrt(max(0.0, 1 - _SAMPLED_SHARE * recipe.planned_tokens / whole))
     trend = Trend.of(task.metric, task.rules.slope, spent, curve)
-    return trend.forecast(score, error, recipe.stack.lr_factor(spent))
+    return trend.forecast(score, error, recipe.stack.lr_factor(spent), whole)
 
 
 def warning(forecast: Forecast, metric: Metric, spent: float, score: float) -> str | None:
