@@ -23,11 +23,6 @@ from autotune.journal.records import RecipeRecord
 from reports.pages import read_rows, write_rows
 
 RESULTS = Path(__file__).with_name("runs.json")
-# The command itself, with the formula's values multiplied by factors.
-WITH_FACTORS = (
-    "import functools, autotune.space.formula as f; f.ScalingRules = functools.partial(f.ScalingRules, {});"
-    "from autotune.cli.main import main; main()"
-)
 
 
 @dataclass(frozen=True)
@@ -38,14 +33,11 @@ class Cell:
     options: tuple[str, ...] = ()
     busy: bool = False
     """A process that spins on one core starts halfway through."""
-    rate_factor: float = 1.0
-    size_factor: float = 1.0
     program: tuple[str, ...] = ("-m", "autotune")
 
     @property
     def name(self) -> str:
-        extras = [*self.options, *["busy"] * self.busy, *[f"rate x{self.rate_factor:g}"] * (self.rate_factor != 1)]
-        return " ".join([self.corpus, f"{self.seconds}s", f"seed {self.seed}", *extras])
+        return " ".join([self.corpus, f"{self.seconds}s", f"seed {self.seed}", *self.options, *["busy"] * self.busy])
 
 
 def machine() -> str:
@@ -72,10 +64,8 @@ def measured(cell: Cell, data: Path) -> dict[str, Any]:
 
 def run(cell: Cell, data: Path) -> dict[str, Any]:
     """Every run starts from an empty data cache, so it pays for its own tokenising."""
-    factors = {"lr": cell.rate_factor, "params": cell.size_factor}
-    program = cell.program if set(factors.values()) == {1} else ["-c", WITH_FACTORS.format(factors)]
     corpus = ["--data", str(data.absolute() / "text/books")] if cell.corpus == "books" else []
-    command = [sys.executable, *program, "--budget", f"{cell.seconds}s", "--seed", str(cell.seed), *corpus]
+    command = [sys.executable, *cell.program, "--budget", f"{cell.seconds}s", "--seed", str(cell.seed), *corpus]
     with tempfile.TemporaryDirectory() as folder:
         began = time.monotonic()
         process = subprocess.Popen(

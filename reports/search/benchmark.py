@@ -3,33 +3,39 @@
     python -m reports.search.benchmark --data ../shared/data
 
 Each run is saved as it ends and skipped the next time, so delete runs.json after changing the search or the machine.
-The machine must be idle. One seed of every task takes 35 minutes.
+The machine must be idle, and all of it takes five hours. FLAML's runs need `pip install flaml`.
 """
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from reports.pages import read_rows, write_page
 from reports.search.page import page
 from reports.search.runs import RESULTS, SuiteRun, measure
-from reports.search.suite import LONG, SPOILT, SUITE, WRONG
+from reports.search.suite import LONG, SHARES, SPOILT, SUITE, TUNERS, WRONG
 
-PARTS = ("suite", "wrong", "half", "long")
+PARTS = ("suite", "half", "rivals", "wrong", "long")
 
 
-def cells(part: str, seed: int, tasks: Sequence[str]) -> Iterator[SuiteRun]:
-    """The two runs of a pair follow each other, in an order that alternates, as a machine's speed drifts."""
-    ways = (True, False) if seed % 2 else (False, True)
-    for task in tasks:
-        if part == "suite":
-            yield from (SuiteRun(task, seed, searches) for searches in ways)
-        elif part == "half":
-            yield SuiteRun(task, seed, False, 0.5)
-        elif part == "wrong" and task in SPOILT:
-            yield from (SuiteRun(task, seed, searches, wrong=wrong) for wrong in WRONG for searches in ways)
-        elif part == "long" and task == LONG[0] and not seed:
-            yield from (SuiteRun(task, seed, searches, LONG[1] / SUITE[task].seconds) for searches in ways)
+def cells(part: str, seed: int, task: str) -> Iterator[SuiteRun]:
+    """The two runs of a pair alternate in order, as a machine's speed drifts. The dearer parts have one seed."""
+    pair = ("search", "no-search") if seed % 2 else ("no-search", "search")
+    if part == "suite":
+        yield from (SuiteRun(task, seed, each) for each in pair)
+    elif part == "half":
+        yield SuiteRun(task, seed, "no-search", 0.5)
+    elif seed:
+        return
+    elif part == "rivals":
+        shares = SHARES if task in SPOILT else SHARES[:1]
+        yield from (SuiteRun(task, seed, f"{tuner} {share:.0%}") for share in shares for tuner in TUNERS)
+        yield from [SuiteRun(task, seed, "gpt2")] * (task == LONG[0])
+    elif part == "wrong" and task in SPOILT:
+        yield from (SuiteRun(task, seed, each, wrong=wrong) for wrong in WRONG for each in pair)
+    elif part == "long" and task == LONG[0]:
+        yield from (SuiteRun(task, seed, each, LONG[1] / SUITE[task].seconds) for each in pair)
 
 
 def main() -> None:
@@ -39,10 +45,9 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--tasks", nargs="+", choices=SUITE, default=list(SUITE))
     arguments = parser.parse_args()
-    for part in arguments.parts:
-        for seed in arguments.seeds:
-            for cell in cells(part, seed, arguments.tasks):
-                measure(cell, arguments.data)
+    for seed, task, part in product(arguments.seeds, arguments.tasks, arguments.parts):
+        for cell in cells(part, seed, task):
+            measure(cell, arguments.data)
     write_page(RESULTS.with_name("results.md"), page(read_rows(RESULTS)))
 
 

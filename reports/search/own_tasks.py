@@ -42,18 +42,18 @@ class _Reader(nn.Module):
 
 
 class ModularSum(autotune.Task):
-    """A transformer that adds two of six digits, modulo 37. Its loss stays flat before it falls."""
+    """A transformer that adds two of six digits, modulo 23. Its loss stays flat before it falls."""
 
     metric = "cross_entropy"
     sizes = (32, 64, 128)
 
     def data(self):
-        digits = torch.randint(37, (200_000, 6))
-        sums = digits[:, [1, 4]].sum(1) % 37
-        return digits, torch.where(torch.rand(len(sums)) < 0.05, torch.randint_like(sums, 37), sums)
+        digits = torch.randint(23, (200_000, 6))
+        sums = digits[:, [1, 4]].sum(1) % 23
+        return digits, torch.where(torch.rand(len(sums)) < 0.05, torch.randint_like(sums, 23), sums)
 
     def model(self, size):
-        return _Reader(size, 6, 37)
+        return _Reader(size, 6, 23)
 
     def loss(self, model, batch):
         return nn.functional.cross_entropy(model(batch[0]), batch[1])

@@ -11,18 +11,24 @@ from pathlib import Path
 from typing import Any
 
 from autotune.journal.file import read_state
-from reports.live.runs import WITH_FACTORS, machine
+from reports.live.runs import machine
 from reports.pages import read_rows, write_rows
-from reports.search.suite import SUITE
+from reports.search.suite import CONTENDERS, SUITE
 
 RESULTS = Path(__file__).with_name("runs.json")
+# The command itself, with the formula's values multiplied by factors.
+_WITH_FACTORS = (
+    "import functools, autotune.space.formula as f; f.ScalingRules = functools.partial(f.ScalingRules, {});"
+    "from autotune.cli.main import main; main()"
+)
 
 
 @dataclass(frozen=True)
 class SuiteRun:
     task: str
     seed: int
-    searches: bool
+    contender: str
+    """One of `CONTENDERS`."""
     stretch: float = 1.0
     """A factor on the task's budget."""
     wrong: tuple[str, float] | None = None
@@ -31,8 +37,7 @@ class SuiteRun:
     @property
     def name(self) -> str:
         wrong = [f"{self.wrong[0]} x{self.wrong[1]:g}"] if self.wrong else []
-        how = "search" if self.searches else "no-search"
-        return ", ".join([self.task, f"{self.seconds}s", *wrong, how, f"seed {self.seed}"])
+        return ", ".join([self.task, f"{self.seconds}s", *wrong, self.contender, f"seed {self.seed}"])
 
     @property
     def seconds(self) -> int:
@@ -49,9 +54,10 @@ def measure(cell: SuiteRun, data: Path) -> None:
 
 def run(cell: SuiteRun, data: Path, folder: Path) -> dict[str, Any]:
     """Every run starts from an empty data cache, so it pays for preparing its own data."""
-    program = ["-c", WITH_FACTORS.format(dict([cell.wrong]))] if cell.wrong else ["-m", "autotune"]
+    program, more = CONTENDERS[cell.contender]
+    program = ("-c", _WITH_FACTORS.format(dict([cell.wrong]))) if cell.wrong else program
     options = shlex.split(SUITE[cell.task].options.format(data=data.absolute()))
-    options += ["--budget", f"{cell.seconds}s", "--seed", str(cell.seed), *["--no-search"] * (not cell.searches)]
+    options += ["--budget", f"{cell.seconds}s", "--seed", str(cell.seed), *more]
     environment = {"AUTOTUNE_CACHE": str(folder / "cache"), "PYTHONPATH": os.pathsep.join(sys.path)}
     began = time.monotonic()
     with (folder / "output.txt").open("w") as output:
@@ -69,7 +75,8 @@ def run(cell: SuiteRun, data: Path, folder: Path) -> dict[str, Any]:
         "test": scores.get("test"),
         **{name: each and [each.value, each.low, each.high] for name, each in forecasts.items()},
         "trials": state.finished_trials,
-        "search_seconds": round(state.seconds["search"], 1),
+        "seconds": {phase: round(seconds, 1) for phase, seconds in state.seconds.items()},
         "steps": state.final and state.final.steps,
         "recipe": recipe and {"params": recipe.size.params} | {n: v for n, v in recipe.settings.items() if n in names},
+        "later_lr": recipe and [each["lr"] for each in recipe.changes],
     }

@@ -4,6 +4,8 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
+from autotune.tasks.lm.stock import CpuDefaults
+
 _FASHION = "/usr/share/datasets/fashion-mnist"
 _OWN = Path(__file__).with_name("own_tasks.py")
 _HEADERS = distribution("torch").locate_file("torch/include/torch/csrc")
@@ -38,6 +40,23 @@ SUITE = {
     "modular_sum": SuiteTask("a transformer whose loss stays flat at first", 90, f"--task {_OWN}:ModularSum"),
     "next_byte": SuiteTask("a GRU on novels", 90, f"--task {_OWN}:NextByte --data {{data}}/text/books", True),
 }
+
+_GPT2 = {"norm": "layernorm", "mlp": "gelu", "positions": "learned", "tied_embeddings": True, "clipping": True}
+_GPT2 |= {"qk_norm": False, "bias_free": False, "zero_init": False, "optimizer": "adamw", "schedule": "cosine"}
+_GPT2 |= dict.fromkeys(CpuDefaults.extras, False)
+_COMMAND = ("-m", "autotune")
+TUNERS, SHARES = {"tpe": "TPE and ASHA", "cfo": "FLAML's CFO"}, (0.05, 0.2)
+CONTENDERS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "search": (_COMMAND, ()),
+    "no-search": (_COMMAND, ("--no-search",)),
+    "gpt2": (_COMMAND, ("--no-search", *(f"--set={name}={value}" for name, value in _GPT2.items()))),
+    **{
+        f"{tuner} {share:.0%}": (("-m", "reports.search.rivals.command", tuner, str(share)), ())
+        for tuner in TUNERS
+        for share in SHARES
+    },
+}
+"""The program, and its further options."""
 
 SPOILT = ("books", "autoencoder")
 WRONG = (("lr", 10.0), ("lr", 0.1), ("params", 1 / 16), ("batch_tokens", 4.0))

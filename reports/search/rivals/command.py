@@ -1,6 +1,6 @@
 """The autotune command with another tuner for its search.
 
-python -m reports.rivals.command tpe|cfo SHARE OPTIONS...
+python -m reports.search.rivals.command tpe|cfo SHARE OPTIONS...
 """
 
 import sys
@@ -14,7 +14,7 @@ from autotune.executors.ray.executor import RayExecutor
 def with_tuner(name: str, share: float) -> None:
     def prepare_for_trials(_: RayExecutor) -> None:
         """As autotune's own search does, it loads while the workers start."""
-        from reports.rivals.tuners import search
+        from reports.search.rivals.tuners import search
 
         if name == "cfo":
             import flaml.tune  # noqa: F401

@@ -21,7 +21,7 @@ from autotune.run.stages.search.small_trials import Candidate
 from autotune.search.live_problem import LiveProblem
 from autotune.search.problem import Settings
 from autotune.tasks.sizes import AnySize
-from reports.rivals.trial import FAILED, Order, RungTrial
+from reports.search.rivals.trial import FAILED, Order, RungTrial
 
 REDUCTION = 3
 LONGEST_TRIAL = 1 / 3
