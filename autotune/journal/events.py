@@ -127,6 +127,8 @@ class JobReserved(Event):
     """A probe's predicted seconds for a step."""
     baseline: bool = False
     """Whether a probe times the layout of the user's DeepSpeed config."""
+    whole: bool = False
+    """Whether a fork is a whole run."""
 
 
 class JobSettled(Event):
@@ -198,12 +200,17 @@ class ForksStarted(Event):
     kind = "forks"
 
     start: VariantRecord
+    formula: VariantRecord | None
+    """The first rival, if the search began with something else."""
     tokens: int
     horizon: float
     subset: Scoring
     share: float
     final_share: float
-    """The allowance for work that is dropped, and what the final run would have, as shares of the budget."""
+    reserve_share: float
+    """The amounts of a `ForkBudget`, as shares of the run's budget."""
+    price: float
+    """The share of the final run that a usual fork costs it."""
     devices: tuple[str | int, int]
 
 

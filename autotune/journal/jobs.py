@@ -47,8 +47,7 @@ class JobRecord:
 
     @property
     def is_whole_run(self) -> bool:
-        """Whether a fork went through its recipe, where most take a fifth of the steps or fewer."""
-        return bool(self.settled and 2 * self.settled.steps > self.recipe.steps)
+        return self.reserved.whole
 
     @property
     def score(self) -> float | None:

@@ -78,6 +78,7 @@ class Ledger:
         is_confirmation: bool = False,
         predicted: float | None = None,
         is_baseline: bool = False,
+        is_whole: bool = False,
     ) -> None:
         """Sets a job's FLOPs aside before it starts. `JobReserved` describes the keywords."""
         if not self.total.is_time and flops > self.left:
@@ -93,6 +94,7 @@ class Ledger:
                 rehearsal=is_confirmation,
                 predicted=predicted,
                 baseline=is_baseline,
+                whole=is_whole,
             )
         )
 

@@ -69,6 +69,7 @@ class RecipeBuilder:
         self.baseline = usable_baseline(baseline, space, devices) if baseline else None
         self.epochs = float(space.pins.get("epochs", task.rules.most_epochs))
         self.most_tokens = max(1, round(self.epochs * task.train_tokens))
+        self.limits = {name: float(space.pins[name]) for name in LIMITS if name in space.pins}
         self.held_out_tokens = scored_tokens(task, task.seq_len or 1, FINAL_SCORINGS, scorings_before(task))
         self.setup_seconds, self.offers_fp8 = 0.0, False
         """What the profiler found: the time to set up the full-size model, and whether fp8 is faster."""
@@ -76,6 +77,11 @@ class RecipeBuilder:
         """The errors from settings whose model could not be built."""
         self._most_weights = ("from_scratch" in task.traits and space.count("max_params")) or math.inf
         self._has_built, self._built = False, lru_cache(maxsize=4096)(self._build)
+
+    def limit_tokens(self, tokens: int) -> None:
+        """For a search that has found more to overfit. Recipes then keep that many epochs when they are rescaled."""
+        self.most_tokens, self.epochs = tokens, tokens / self.task.train_tokens
+        self.limits = {**self.limits, "epochs": float(f"{self.epochs:.4g}")}
 
     def recipe(self, size: AnySize, tokens: float, settings: Settings, system: System) -> Recipe | None:
         """Returns None if nothing near these settings can run. The recipe's budget is the cost of its steps."""
@@ -98,7 +104,7 @@ class RecipeBuilder:
             seed=self.seed,
             techniques=workload.stack.settings(),
             parameters=own_parameters(real),
-            limits={name: float(self.space.pins[name]) for name in LIMITS if name in self.space.pins},
+            limits=self.limits,
             layout=workload.layout,
         )
 

@@ -104,7 +104,8 @@ def as_final(builder: RecipeBuilder, recipe: Recipe, allowance: float, budget: B
     scaled += [name for name in builder.task.rules.numeric_params if name in NUMERIC_PARAMS]
     earlier = formula.recipe.scaling if formula.recipe else {}
     scaled += [name for name in recipe.techniques if name in builder.space.ruled or name in earlier]
-    recipe = recipe.replace(scaling={name: formula.rule(name, recipe.techniques) for name in scaled})
+    rules = {name: formula.rule(name, recipe.techniques) for name in scaled}
+    recipe = recipe.replace(scaling=rules, limits=builder.limits)
     if builder.meter.is_time:  # the clock ends the run, so only the data limits its steps
         return recipe.replace(budget=str(budget), steps=most)
     steps = min(most, affordable_steps(recipe, builder.task, allowance))

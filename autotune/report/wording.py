@@ -182,8 +182,9 @@ def gains(run: ReportData) -> Iterator[str]:
     if run.forks:
         searched = run.spent.get("search", 0.0) / sum(run.spent.values())
         yield f"The search took {searched:.1%} of what was spent, without the winning fork's steps, which were kept."
+        yield "What that gained is not known, as the formula's recipe was not trained to the end beside this one."
     if not (found := run.findings):
-        yield "No rival was trained to the end." if run.forks else "There is no estimate without a finished search."
+        yield "" if run.forks else "There is no estimate without a finished search."
         return
     for change, name in ((found.formula, "the formula recipe"), (found.baseline, "your DeepSpeed config")):
         if not (gain := gain_over(run, change)) or not run.forecast:
@@ -191,12 +192,13 @@ def gains(run: ReportData) -> Iterator[str]:
         (value, low, high), forecast = gain, run.forecast[0]
         share = f" ({value / abs(forecast):+.1%})" if forecast else ""
         ruling = "The search paid for itself" if low > 0 else "The search did not pay for itself"
+        ruling = "Whether the search paid for itself is not clear" if low <= 0 <= high else ruling
         yield (
             f"Against {name}, trained without a search and for that much longer, the estimated gain is {value:+.2g} "
             f"{run.metric.words}{share}, 90% interval {low:+.2g} to {high:+.2g}. "
-            f"{'Whether the search paid for itself is not clear' if low <= 0 <= high else ruling}."
+            f"{'That covers only the small trials, and not the forks after them' if run.forks else ruling}."
         )
-    yield "This is predicted from the small trials. No full-size rival was trained."
+    yield "This is predicted from the small trials."
 
 
 def spending(run: ReportData) -> list[Row]:

@@ -41,7 +41,9 @@ def prior_run(name: str, state: RunState) -> PriorRun | None:
     ]
     first, chosen = committed or ran[0][0], None
     if committed:
-        scale = ScaleRecord(params=committed.size.params, tokens=committed.tokens or 1)
+        # A run that the search shortened still has the size and the batch of the longest.
+        tokens = max([committed.tokens or 1, *(job.tokens for job in state.fork_jobs if job.is_whole_run)])
+        scale = ScaleRecord(params=committed.size.params, tokens=tokens)
         chosen = PriorTrial(scale=scale, settings=committed.settings, scores={}, status="finished")
     basis = first.data.fingerprint, first.data.tokenizer, first.size.name
     devices = state.processes[-1].devices

@@ -26,7 +26,8 @@ from autotune.trainer.scoring import score
 
 _MOST_QUEUED_STEPS = 16
 _LEAST_WRITING_SECONDS = 20.0
-_SHARE_BEFORE_COOL_DOWN = 0.6
+_COOL_DOWNS_KEPT_BACK, _MOST_KEPT_BACK = 3, 0.5
+"""A fork that is late cools down while there is still time for that, its checkpoint and its scoring."""
 
 
 @dataclass
@@ -62,7 +63,8 @@ class TrainingSession:
         self._monitor = LossMonitor(workload, on_point, origin.first_loss, job.stops_at_spikes)
         self._cool_down: range | None = None
         """A fork's last steps, once it has come to them."""
-        self._fork_by = time.monotonic() + _SHARE_BEFORE_COOL_DOWN * (job.seconds or math.inf)
+        kept_back = min(_MOST_KEPT_BACK, _COOL_DOWNS_KEPT_BACK * job.fork.cool_down / job.steps) if job.fork else 0.0
+        self._fork_by = time.monotonic() + (1 - kept_back) * (job.seconds or math.inf)
         cost = origin.checkpoint_seconds or guessed_cost(checkpoint_bytes(workload))
         self._interval = CheckpointInterval(
             cost, job.checkpointing.fault_seconds if job.checkpointing else math.inf, origin.spent

@@ -1,32 +1,14 @@
 """Writes results.md from the runs that have been measured."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean, geometric_mean, median, stdev
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean, geometric_mean, median
 from typing import Any
 
-from reports.search.runs import SuiteRun
-from reports.search.suite import LONG, SPOILT, SUITE, WRONG
+from reports.search.figures import FURTHEST, TaskRuns, seed_noise
+from reports.search.suite import LONG, SHARES, SPOILT, SUITE, TUNERS, WRONG
 
-Rows = Mapping[str, Any]
-_SEEDS = range(3)
-_TEXT = ("books", "headers")
-
-
-def _loss(row: Rows) -> float:
-    return 1 - row["test"] if row["is_accuracy"] else row["test"]
-
-
-def _runs(rows: Rows, task: str, searches: bool, **more: Any) -> dict[int, Rows]:
-    named = {seed: SuiteRun(task, seed, searches, **more).name for seed in _SEEDS}
-    return {seed: rows[name] for seed, name in named.items() if rows.get(name, {}).get("test") is not None}
-
-
-def _pairs(rows: Rows, task: str, **more: Any) -> tuple[list[float], list[float]]:
-    """The losses with --no-search and with the search, for the seeds that have both."""
-    plain, searched = (_runs(rows, task, searches, **more) for searches in (False, True))
-    seeds = sorted(plain.keys() & searched.keys())
-    return [_loss(plain[seed]) for seed in seeds], [_loss(searched[seed]) for seed in seeds]
+Tasks = Mapping[str, TaskRuns]
+_TEXT, _FINE_TUNES = ("books", "headers"), ("banking77", "dolly")
 
 
 def _table(header: Sequence[str], body: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -36,68 +18,82 @@ def _table(header: Sequence[str], body: Sequence[Sequence[str]]) -> Iterator[str
     yield from (f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body))
 
 
-def _noise(plain: Sequence[float], searched: Sequence[float]) -> float | None:
-    """Twice the standard error of the difference of the means, as a share of the first."""
-    if len(plain) < 2:
-        return None
-    return 2 * math.hypot(stdev(plain), stdev(searched)) / math.sqrt(len(plain)) / fmean(plain)
+def _shown(value: float | None, form: str = "{:.4g}") -> str:
+    return "" if value is None else form.format(value)
 
 
-def _budget_to_match(rows: Rows, task: str) -> float | None:
-    half, (plain, searched) = (
-        [_loss(each) for each in _runs(rows, task, False, stretch=0.5).values()],
-        _pairs(rows, task),
-    )
-    if not half or not plain or fmean(half) <= fmean(plain):
-        return None
-    return float(2 ** (math.log(fmean(plain) / fmean(searched)) / math.log(fmean(half) / fmean(plain))))
+def _mean_match(tasks: Iterable[TaskRuns], contender: str) -> str:
+    known = [match for each in tasks if (match := each.budget_to_match(contender))]
+    return f"{geometric_mean(known):.2f}x over {len(known)} tasks" if known else "not measured"
 
 
-def _suite(rows: Rows) -> Iterator[str]:
-    body, matches = [], []
-    for name, task in SUITE.items():
-        plain, searched = _pairs(rows, name)
+def _suite(tasks: Tasks) -> Iterator[str]:
+    body, wins, losses = [], [], []
+    for name, each in tasks.items():
+        plain, searched = each.pairs()
         if not plain:
             continue
-        noise, match, runs = _noise(plain, searched), _budget_to_match(rows, name), _runs(rows, name, True).values()
-        matches += [match] if match else []
+        task, noise, change = SUITE[name], seed_noise(plain, searched), fmean(searched) / fmean(plain) - 1
+        if noise is not None and abs(change) > noise:
+            (wins if change < 0 else losses).append(f"`{name}`")
         body.append(
             [
                 f"`{name}`{'*' * task.is_held_out}: {task.about}, {task.seconds} s",
-                *(", ".join(f"{each:.4g}" for each in losses) for losses in (plain, searched)),
-                f"{fmean(searched) / fmean(plain) - 1:+.1%}",
-                "" if noise is None else f"±{noise:.1%}",
-                f"{fmean(each['search_seconds'] for each in runs):.0f} s",
-                f"{match:.2f}x" if match else "",
+                *(", ".join(map(_shown, seeds)) for seeds in (plain, searched)),
+                f"{change:+.1%}",
+                _shown(noise, "±{:.1%}"),
+                f"{fmean(run['seconds'].get('search', 0) for run in each.runs('search').values()):.0f} s",
+                _shown(each.budget_to_match("no-search"), "{:.2f}x"),
             ]
         )
     yield from _table(
         ["Task", "`--no-search`", "Search", "Change", "Seed noise", "Search took", "Budget to match"], body
     )
-    if missing := [f"`{name}`" for name in SUITE if not _pairs(rows, name)[0]]:
-        yield f"\nThese have not been measured: {', '.join(missing)}."
-    if matches:
-        yield f"\nOver {len(matches)} tasks, the geometric mean of the last column is {geometric_mean(matches):.2f}x."
+    yield (
+        f"\nBeyond seed noise, the search wins on {', '.join(wins) or 'no task'} (the target is half of them), and "
+        f"loses on {', '.join(losses) or 'none'}. The geometric mean of the budget to match is "
+        f"{_mean_match(tasks.values(), 'no-search')}, and the target is 1.5x."
+    )
 
 
-def _wrong(rows: Rows) -> Iterator[str]:
+def _rivals(tasks: Tasks) -> Iterator[str]:
+    rivals = {f"{tuner} {share:.0%}": f"{title}, {share:.0%}" for tuner, title in TUNERS.items() for share in SHARES}
+    body = [
+        [f"`{name}`", *(_shown(each.mean(contender)) for contender in ("no-search", "search", *rivals))]
+        for name, each in tasks.items()
+        if any(map(each.mean, rivals))
+    ]
+    if body:
+        body.append(
+            ["Budget to match", *(_mean_match(tasks.values(), each) for each in ("no-search", "search", *rivals))]
+        )
+    yield from _table(["Task", "`--no-search`", "Search", *rivals.values()], body)
+    gpt2, ours = (tasks[LONG[0]].mean(each) for each in ("gpt2", "search"))
+    if gpt2 and ours:
+        yield (
+            f"\nOn `{LONG[0]}`, GPT-2's block with AdamW and a cosine schedule, at the formula's size and rate, scores "
+            f"{gpt2:.4g}. The search's loss is {1 - ours / gpt2:.0%} less."
+        )
+
+
+def _wrong(tasks: Tasks) -> Iterator[str]:
     body = []
-    for task in SPOILT:
+    for name in SPOILT:
         for wrong in WRONG:
-            (plain, searched), right = _pairs(rows, task, wrong=wrong), _pairs(rows, task)[0]
+            (plain, searched), right = tasks[name].pairs(wrong=wrong), tasks[name].mean("no-search")
             if plain and right:
-                harm = fmean(plain) - fmean(right)
+                harm = fmean(plain) - right
                 undone = f"{(fmean(plain) - fmean(searched)) / harm:.0%}" if harm > 0 else "no harm"
-                losses = (f"{fmean(each):.4g}" for each in (right, plain, searched))
-                body.append([f"`{task}`", f"`{wrong[0]}` x {wrong[1]:g}", str(len(plain)), *losses, undone])
-    yield from _table(["Task", "Rule", "Seeds", "`--no-search`, right", "`--no-search`", "Search", "Harm undone"], body)
+                losses = map(_shown, (right, fmean(plain), fmean(searched)))
+                body.append([f"`{name}`", f"`{wrong[0]}` x {wrong[1]:g}", *losses, undone])
+    yield from _table(["Task", "Rule", "`--no-search`, right", "`--no-search`", "Search", "Harm undone"], body)
 
 
-def _forecasts(rows: Rows) -> Iterator[str]:
+def _forecasts(tasks: Tasks) -> Iterator[str]:
     body = []
-    for title, tasks in (("Text", _TEXT), ("Other tasks", [each for each in SUITE if each not in _TEXT])):
+    for title, names in (("Text", _TEXT), ("Other tasks", [each for each in SUITE if each not in _TEXT])):
         for when, key in (("before training", "forecast"), ("at a third", "revised")):
-            runs = [each for task in tasks for each in _runs(rows, task, True).values() if each[key]]
+            runs = [each for name in names for each in tasks[name].runs("search").values() if each[key]]
             if runs:
                 error = median(abs(each[key][0] / each["validation"] - 1) for each in runs)
                 held = sum(each[key][1] <= each["validation"] <= each[key][2] for each in runs)
@@ -106,37 +102,77 @@ def _forecasts(rows: Rows) -> Iterator[str]:
     yield from _table(["Forecast", "Median error", "90% intervals that held", "Their median width"], body)
 
 
-def _long(rows: Rows) -> Iterator[str]:
-    pairs = zip(*_pairs(rows, LONG[0], stretch=LONG[1] / SUITE[LONG[0]].seconds), strict=True)
+def _time(tasks: Tasks) -> Iterator[str]:
+    phases, body = ("start-up", "data", "measuring", "search", "training"), []
+    for name in (LONG[0], *_FINE_TUNES):
+        if runs := tasks[name].runs("search").values():
+            body.append(
+                [f"`{name}`", *(f"{fmean(run['seconds'].get(each, 0) for run in runs):.0f}" for each in phases)]
+            )
+    yield from _table(["Task", *map(str.capitalize, phases[:-1]), "Training, scoring and saving"], body)
+    used = [
+        run["wall"] / SUITE[name].seconds
+        for name, each in tasks.items()
+        for contender in ("search", "no-search")
+        for run in each.runs(contender).values()
+    ]
+    if used:
+        yield (
+            f"\nOf the {len(used)} runs at equal budget, {sum(each > 1 for each in used) or 'none'} ended late. They "
+            f"used {median(used):.0%} of their budgets at the median, and {min(used):.0%} at the least."
+        )
+
+
+def _long(tasks: Tasks) -> Iterator[str]:
+    pairs = zip(*tasks[LONG[0]].pairs(stretch=LONG[1] / SUITE[LONG[0]].seconds), strict=True)
     body = [[f"{plain:.4g}", f"{searched:.4g}", f"{searched / plain - 1:+.1%}"] for plain, searched in pairs]
     yield from _table(["`--no-search`", "Search", "Change"], body)
 
 
-def page(rows: Rows) -> Iterator[str]:
-    yield f"""# The search against `--no-search`
+def page(rows: Mapping[str, Any]) -> Iterator[str]:
+    tasks = {name: TaskRuns(rows, name) for name in SUITE}
+    yield f"""# What the search earns
 
     python -m reports.search.benchmark --data ../shared/data
 
-Every figure is measured, on {rows.get("machine")}.
-A loss is the test split's, and for an accuracy it is the error rate. Each run is the whole command, from an empty data
+Every loss is measured, on {rows.get("machine")}.
+It is the test split's, and for an accuracy it is the error rate. Each run is the whole command, from an empty data
 cache. The novels are Project Gutenberg's, banking77 is PolyAI's, dolly is Databricks' and Fashion-MNIST is Zalando's.
 
-## At equal budget
+## Against `--no-search`
 
-The tasks were chosen before the search by forks was written. The modulus of `modular_sum` was then lowered until the
-formula's recipe could leave the plateau in time, which it does in some runs only. The search's constants were set on
-the demo corpus and on the tasks that have no star, and those with a star are held out. Each loss is one seed's. Seed
-noise is twice the standard error of the change, and a change without it is no evidence.
+The tasks were chosen before the search by forks was written. The modulus of `modular_sum` was then lowered until a
+plain training loop left the plateau in time. The search's constants were set on the demo corpus and on the tasks that
+have no star, and those with a star are held out. Each loss is one seed's. Seed noise is twice the standard error of the
+change.
 
-The budget that `--no-search` needs to match the search follows a power law through its runs at half and
-at the whole budget.
+The *budget to match* is how many times the budget another method would need for the search's mean loss. It is predicted
+by a power law through the runs of `--no-search` at half and at the whole budget, and is kept within a factor of
+{FURTHEST:g}. A task has none if half the budget did no worse.
 """
-    yield from _suite(rows)
-    yield "\n## With a wrong formula\n\nOne rule is multiplied by a factor, for both runs.\n"
-    yield from _wrong(rows)
-    yield "\n## Forecasts\n\nThese are of the validation score, in the runs at equal budget.\n"
-    yield from _forecasts(rows)
+    yield from _suite(tasks)
+    yield """
+## Against other tuners
+
+A tuner takes the place of autotune's search and nothing else, for a share of the budget. It has autotune's choices,
+sizes and scaling rules, with each number within three of the prior's standard deviations. Its first trial is the
+formula's recipe, and it trains its best trial again at full length. A trial takes at most a third of the search, on one
+core. TPE runs on Ray Tune with ASHA, and CFO has FLAML's own scheduler. Each tuner has one seed, and the first two
+columns are means. The target for the budget to match is 2x.
+"""
+    yield from _rivals(tasks)
+    yield "\n## With a wrong formula\n\nOne rule is multiplied by a factor, for one seed. The target is to undo 80%.\n"
+    yield from _wrong(tasks)
+    yield """
+## Forecasts
+
+These are of the validation score, in the runs at equal budget. The targets are errors of 3% before training and 1% at a
+third, and intervals that hold 80 to 97% of the time and on text are within ±6%.
+"""
+    yield from _forecasts(tasks)
+    yield "\n## Where the time goes\n\nThese are mean seconds in the runs with a search.\n"
+    yield from _time(tasks)
     yield f"\n## {LONG[1] // 60} minutes on `{LONG[0]}`\n"
-    yield from _long(rows)
+    yield from _long(tasks)
     if failed := [name for name, row in rows.items() if name != "machine" and row["test"] is None]:
         yield f"\nThese runs gave no test score, and are left out: {'; '.join(failed)}."

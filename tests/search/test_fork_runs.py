@@ -1,6 +1,7 @@
 """Real runs that search by forks."""
 
 import json
+from functools import partial
 
 import optuna
 import pytest
@@ -9,6 +10,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 import autotune
 from autotune.executors.local import LocalExecutor
 from autotune.journal.file import read_state
+from autotune.recipe.job import Outcome
 
 pytestmark = pytest.mark.slow
 
@@ -110,6 +112,7 @@ def test_the_final_run_starts_afresh_if_the_winners_checkpoint_is_lost(tune, mon
     assert (result.status, result.recipe.early_schedule) == ("finished", None)
     assert result.recipe.parameters == {"activation": "ReLU"}
     assert result.budget.spent <= BUDGET
+    assert "starts from the beginning" in " ".join(result.notes)
 
 
 def test_the_report_gives_the_evidence_for_each_change(searched):
@@ -170,19 +173,75 @@ class Noisy(autotune.Task):
 """
 
 
-def test_whole_runs_choose_fewer_epochs_where_the_model_learns_noise_and_the_best_is_kept(tune, tmp_path, monkeypatch):
-    monkeypatch.setattr("autotune.run.stages.choose._Tuner._small_trials", lambda _: None)
-    (file := tmp_path / "noisy.py").write_text(NOISY)
-    pins = {"optimizer": "adamw", "lr": 0.003, "batch_size": 50}
-    searched, plain = (
-        tune(task=f"{file}:Noisy", budget="3e10flops", set=pins, no_search=each) for each in (False, True)
+@pytest.fixture(scope="module")
+def tune_noisy(tune, tmp_path_factory):
+    (file := tmp_path_factory.mktemp("task") / "noisy.py").write_text(NOISY)
+    pins = {"optimizer": "adamw", "lr": 0.003, "batch_size": 50, "layout.zero": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("autotune.run.stages.search.allowances._TRIALS_SHARE_OF_FREE", 0.0)
+        yield partial(tune, task=f"{file}:Noisy", budget="3e10flops", set=pins)
+
+
+@pytest.fixture(scope="module")
+def shortened(tune_noisy):
+    return tune_noisy()
+
+
+def test_whole_runs_choose_fewer_epochs_where_the_model_learns_noise_and_the_best_is_kept(tune_noisy, shortened):
+    plain, whole = (
+        tune_noisy(no_search=True),
+        [job for job in read_state(shortened.folder).fork_jobs if job.is_whole_run],
     )
-    whole = [job for job in read_state(searched.folder).fork_jobs if job.is_whole_run]
     assert whole[0].tokens == plain.recipe.tokens == 2 * whole[1].tokens
-    assert searched.recipe.steps == whole[-2].recipe.steps <= plain.recipe.steps / 4
-    assert searched.recipe.early_schedule.until > 0.9 * searched.recipe.steps
-    assert searched.validation == pytest.approx(whole[-2].score, rel=0.01)
-    assert searched.validation < 0.85 * plain.validation
-    assert "Adopted: a whole run of" in (searched.folder / "report.html").read_text()
-    again = autotune.train(searched.folder / "recipe.yaml", task=f"{file}:Noisy", out=tmp_path / "again", quiet=True)
-    assert same_weights(searched, again)
+    assert shortened.recipe.steps == whole[-2].recipe.steps <= plain.recipe.steps / 4
+    assert shortened.recipe.early_schedule.until > 0.9 * shortened.recipe.steps
+    assert shortened.validation == pytest.approx(whole[-2].score, rel=0.01)
+    assert shortened.validation < 0.85 * plain.validation
+    assert "Adopted: a whole run of" in (shortened.folder / "report.html").read_text()
+
+
+def test_the_recipe_keeps_those_epochs_as_it_stands_and_with_a_larger_budget(shortened, tmp_path):
+    train = partial(autotune.train, shortened.folder / "recipe.yaml", task=shortened.recipe.task, quiet=True)
+    assert same_weights(shortened, train(out=tmp_path / "again"))
+    assert train(budget="1e11flops", out=tmp_path / "more").tokens == pytest.approx(shortened.tokens, rel=0.03)
+
+
+@pytest.mark.parametrize("finished", [0, 1])
+def test_the_search_for_the_epochs_goes_on_after_a_resume(tune_noisy, shortened, tmp_path, monkeypatch, finished):
+    submit, whole = LocalExecutor.submit, []
+
+    def interrupted_once(self, job, *more):
+        if job.fork and job.steps == job.recipe.steps:
+            whole.append(job.steps)
+            if len(whole) == finished + 1:
+                raise KeyboardInterrupt
+        return submit(self, job, *more)
+
+    monkeypatch.setattr(LocalExecutor, "submit", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        tune_noisy(out=tmp_path / "run")
+    assert same_weights(shortened, autotune.resume(tmp_path / "run", quiet=True))
+    assert len(whole) == len(set(whole)) + 1
+
+
+def test_listed_numbers_are_tried_however_far_apart_they_are(tune):
+    space = autotune.Space({"lr": [1e-4, 1e-2, 1.0], "batch_size": [8, 128]})
+    forks = read_state(tune(space=space).folder).fork_jobs
+    assert len({job.recipe.lr for job in forks}) > 1
+    assert {job.recipe.batch_tokens for job in forks} == {8, 128}
+
+
+def test_a_fork_that_crashes_is_not_taken_for_one_that_diverged(tune, monkeypatch):
+    submit = LocalExecutor.submit
+
+    def crashing(self, job, *more):
+        rates.extend([job.recipe.lr] * bool(job.fork))
+        return (
+            Outcome("crashed", "a link failed") if job.fork and job.recipe.lr != rates[0] else submit(self, job, *more)
+        )
+
+    rates = []
+    monkeypatch.setattr(LocalExecutor, "submit", crashing)
+    result = tune()
+    assert len(set(rates)) > 1
+    assert result.recipe.lr_after(result.recipe.steps) == rates[0]

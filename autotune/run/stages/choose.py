@@ -81,8 +81,7 @@ class _Tuner:
         start_workers(context, self._task, for_trials=self._searches and self._needs_small_trials)
         self._require_same_devices()
         sizer = FinalRunSizer(context, builder)
-        self._allowances.ends_early = sizer.measure(self._allowances.final(), self._searches)
-        self._allowances.begin_search()
+        self._allowances.begin_search(ends_early=sizer.measure(self._allowances.final(), self._searches))
         best = self._small_trials() if self._searches else None
         self._allowances.ends_early |= bool(best and best.ends_early)
         self._require_same_devices()

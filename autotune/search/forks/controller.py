@@ -21,7 +21,10 @@ from autotune.search.trial import Trial
 
 # A fork must wind up after this many times its predicted length, and is killed at twice that plus some seconds.
 _MOST_OVERRUN, _OVERRUN_SECONDS = 4.0, 30.0
-_MOST_OF_WHAT_IS_LEFT, _MOST_FOR_A_WHOLE_RUN = 0.5, 0.75
+_MOST_OF_WHAT_IS_LEFT = 0.5
+"""So that even a fork that is a whole run can be lost, and leave enough for the final run."""
+_JUDGED = ("finished", "diverged")
+"""Any other end says nothing of a fork's settings."""
 _ROUNDING = 0.01
 _DEFINING = ("model", "steps", "seq_len", "batch_tokens", "lr", "weight_decay", "parameters")
 
@@ -49,7 +52,7 @@ class ForkController:
         """
         self._steps, self._plan, self._ledger, self._folder = steps, plan, ledger, folder
         self._task, self._state, self._on_branch = plan.builder.task, ledger.journal.state, on_branch
-        self._earlier = [each for each in earlier if each.settled and each.settled.observation]
+        self._earlier = [each for each in earlier if each.status in _JUDGED]
         self._end, self._price = ledger.spent + allowance, price
         self._reserve = reserve
         self._tried: list[JobRecord] = []
@@ -79,11 +82,6 @@ class ForkController:
             self.stop_reason = self.stop_reason or (reasons.BUDGET_SPENT if self._is_short else reasons.NO_FORK_PAYS)
         return None
 
-    @property
-    def _most_share(self) -> float:
-        """The most that one fork may take of what is left. A whole run leaves the final run little to do."""
-        return _MOST_FOR_A_WHOLE_RUN if self._request and self._request.tokens else _MOST_OF_WHAT_IS_LEFT
-
     def _plan_for(self, request: ForkRequest) -> ForkPlan:
         return self._plan.to_the_end(request.tokens) if request.tokens else self._plan
 
@@ -99,18 +97,20 @@ class ForkController:
         if not any(each.is_whole_run == bool(request.tokens) for each in self._tried):  # one fork's work is kept
             self._end += cost
         left = self._end - self._ledger.spent - (0.0 if request.tokens else self._reserve)
-        is_late = self._plan.seconds(job) > self._most_share * (self._ledger.end - time.monotonic())
-        if cost > min(left, self._most_share * self._ledger.left) or is_late:
+        is_late = self._plan.seconds(job) > _MOST_OF_WHAT_IS_LEFT * (self._ledger.end - time.monotonic())
+        if cost > min(left, _MOST_OF_WHAT_IS_LEFT * self._ledger.left) or is_late:
             self._is_short = True
             return None
-        self._ledger.reserve(name, job_flops(job, self._task), recipe, reason=request.reason)
+        self._ledger.reserve(
+            name, job_flops(job, self._task), recipe, reason=request.reason, is_whole=bool(request.tokens)
+        )
         self._running = Trial(name, job, RecipeRecord.of(recipe).settings)
         return self._running
 
     def limits(self, trial: Trial) -> tuple[float, float]:
         """Under a FLOP budget a slow fork is not hurried, as the clock would then change its result."""
         now, longest = time.monotonic(), _MOST_OVERRUN * self._plan.seconds(trial.job)
-        latest = now + self._most_share * (self._ledger.end - now)
+        latest = now + _MOST_OF_WHAT_IS_LEFT * (self._ledger.end - now)
         if not self._ledger.total.is_time:
             return latest, latest + _OVERRUN_SECONDS
         return min(now + longest, latest), min(now + 2 * longest + _OVERRUN_SECONDS, (latest + self._ledger.end) / 2)
@@ -132,10 +132,10 @@ class ForkController:
         self._ledger.settle(name, outcome.flops, outcome, observation)
         job = self._state.trials[name]
         branch = self._branch(self._request, job)
-        if branch.score is None and outcome.status != "diverged" and len(self._tried) == 1:
-            self._request, self.stop_reason = None, reasons.ALL_FAILED  # its settings are not to blame
+        if outcome.status not in _JUDGED and len(self._tried) == 1:
+            self._request, self.stop_reason = None, reasons.ALL_FAILED
         else:
-            self._answer(branch)
+            self._answer(branch if outcome.status in _JUDGED else None)
         self._on_branch(job)
 
     def _branch(self, request: ForkRequest, job: JobRecord) -> Branch:

@@ -70,8 +70,11 @@ def _improvement(mean: float, spread: float, doubt: float) -> float:
 
 def _numbers(builder: RecipeBuilder, final: Fidelity) -> Iterator[Move]:
     def step(numeric: NumericParam, variant: Variant, direction: int) -> Variant:
-        value = builder.resolver.complete(variant.size.params, final.tokens, variant.settings)[numeric.name]
-        moved = numeric.moved(float(value), direction * max(_LEAST_STEP, numeric.spread))
+        value = float(builder.resolver.complete(variant.size.params, final.tokens, variant.settings)[numeric.name])
+        moved = numeric.moved(value, direction * max(_LEAST_STEP, numeric.spread))
+        if (allowed := builder.space.ranges.get(numeric.name)) and allowed.nearest(moved) == allowed.nearest(value):
+            beyond = (each for each in allowed.values if (each - allowed.nearest(value)) * (moved - value) > 0)
+            moved = min(beyond, key=lambda each: abs(each - value), default=moved)  # a list's values may be far apart
         return replace(variant, settings={**variant.settings, numeric.name: moved})
 
     for numeric in priors.numeric_params(builder, final):

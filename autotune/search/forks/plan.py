@@ -69,7 +69,8 @@ class ForkPlan:
         whole = builder.task.scored_tokens(Scoring("validation"), recipe.seq_len)
         affordable = _SCORING_SHARE * horizon * recipe.steps * meter.step_cost(workload)
         scored = max(_FEWEST_SCORED, int(whole * affordable / max(meter.scoring_cost(workload, whole), 1e-12)))
-        span = recipe.seq_len * (2 if "seq_len" in builder.space.ruled else 1)
+        listed = builder.space.ranges["seq_len"].values if "seq_len" in builder.space.ranges else ()
+        span = math.lcm(recipe.seq_len * (2 if "seq_len" in builder.space.ruled else 1), *map(int, listed))
         return cls(builder, start, tokens, horizon, Scoring("validation", scored, span))
 
     def to_the_end(self, tokens: int) -> "ForkPlan":

@@ -15,6 +15,8 @@ _DOUBT = 1.5
 _WRONG_RATE = 2.5
 _TIE = 0.2
 """Two rates tie if the worse would catch up in this share of the time."""
+_STRIDES = 4
+"""A user's list of rates may be so sparse that a step has to be this many times as long to reach the next."""
 _MOST_STEPS, _WORTH_OF_A_FURTHER_STEP = 4, 0.5
 
 
@@ -157,7 +159,7 @@ class ForkPolicy:
             # A rate that is too low only costs time, so it is not followed upwards at any price.
             is_rising = len(tried) > 1 and self.leader.variant.rate > tried[0].variant.rate and not move.is_asked
             rival, worth = None, _WORTH_OF_A_FURTHER_STEP * move.gain(self._doubt) if is_rising else math.inf
-            for factor in rate.next_rates(self._levels(tried), tie):
+            for factor in rate.next_rates(self._levels(tried), tie, strides=_STRIDES if move.is_asked else 1):
                 variant = replace(self.leader.variant, rate=factor)
                 if rival := (yield ForkRequest(variant, "Tries another learning rate on the same batches.", worth)):
                     break

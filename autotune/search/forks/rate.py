@@ -12,18 +12,26 @@ _HORIZON_POWER = 0.3
 _MEASURING_ERROR, _LEAST_CHANGE = 0.5, 1.3
 
 
-def next_rates(levels: Levels, tie: float) -> list[float]:
-    """Returns what to try next, with any second choice. It is empty once the best is found, or two are within `tie`."""
+def next_rates(levels: Levels, tie: float, strides: int = 1) -> list[float]:
+    """Returns what to try next, and then what to try if that cannot run: up to `strides` steps, or the other way.
+
+    It is empty once the best is found, or two are within `tie`.
+    """
+    best = min(sorted(levels), key=levels.__getitem__)
+    return [best * step**stride for step in _steps(levels, tie) for stride in range(1, strides + 1)]
+
+
+def _steps(levels: Levels, tie: float) -> list[float]:
     rates, best = sorted(levels), min(sorted(levels), key=levels.__getitem__)
     if levels[best] == math.inf:
-        return [best / _LATER_STEP]
+        return [1 / _LATER_STEP]
     if len(rates) == 1:  # a short run bears a higher rate, so even a right rule ties with this one
-        return [best * _FIRST_STEP, best / _FIRST_STEP]
+        return [_FIRST_STEP, 1 / _FIRST_STEP]
     if rates[0] < best < rates[-1] or _is_tie(levels, tie):
         return []
     if (vertex := _vertex(levels)) and abs(math.log(vertex / best)) < math.log(_NEAR):
         return []
-    return [best / _LATER_STEP] if best == rates[0] else [best * _FIRST_STEP]
+    return [1 / _LATER_STEP] if best == rates[0] else [_FIRST_STEP]
 
 
 def _best_in_forks(levels: Levels, tie: float) -> float:

@@ -1,13 +1,13 @@
 """How what is left of a budget is shared among small trials, forks and the final run."""
 
 import math
+from dataclasses import dataclass
 
 from autotune.core.budget import Budget
 from autotune.planning.recipe_builder import RecipeBuilder
 from autotune.planning.sizing import useful_cost
 from autotune.run.budget import LEAST_FLOPS, LEAST_SECONDS
 from autotune.run.context import RunContext
-from autotune.run.stages.search.forks import ForkBudget
 
 # Either search stops sooner when more of it is worth less than the training that it displaces.
 MOST_SEARCH_SHARE, _MOST_FORKS_SHARE = 1 / 8, 1 / 3
@@ -16,6 +16,24 @@ _SHORT_SEARCH_SECONDS, _SHORT_SEARCH_SHARE = 12.0, 0.2
 # When the data cannot use the budget, the search may take what is spare.
 _FINAL_RUN_MARGIN, _LEAST_SPARE_SECONDS = 1.3, 60.0
 _TRIALS_SHARE_OF_FREE = 0.6
+_SPARE_FOR_EPOCHS = 1.5
+"""The epochs are searched if so many final runs can be dropped. One of them is kept back for that."""
+
+
+@dataclass(frozen=True)
+class ForkBudget:
+    final: float
+    """What the final run would have with no forks."""
+    allowance: float
+    """The most that may go on work that is dropped."""
+    reserve: float
+    """The part of that for forks that are whole runs."""
+    is_free: bool
+    """Whether the allowance takes nothing from the final run."""
+
+    @property
+    def price(self) -> float:
+        return 0.0 if self.is_free else 1 / self.final
 
 
 class Allowances:
@@ -25,7 +43,7 @@ class Allowances:
         self._context, self._builder, self._trains = context, builder, not context.config.no_train
         self.ends_early = False
         """Whether the data cannot use the whole budget."""
-        self._search_until = 0.0
+        self._search_until = self._reserve = 0.0
 
     @property
     def _shares_budget(self) -> bool:
@@ -45,17 +63,21 @@ class Allowances:
     def taken_from_final(self, searched: float) -> float:
         return searched if self._shares_budget else 0.0
 
-    def begin_search(self) -> None:
+    def begin_search(self, ends_early: bool) -> None:
+        self.ends_early, useful = ends_early, useful_cost(self._builder)
         self._search_until = self._context.ledger.spent + self._search()
+        may_overfit = ends_early and "epochs" not in self._builder.space.pins
+        self._reserve = useful if may_overfit and self._search() >= _SPARE_FOR_EPOCHS * useful else 0.0
 
     def small_trials(self, forks_follow: bool) -> float:
-        return self._search() * (_TRIALS_SHARE_OF_FREE if forks_follow and self._is_free else 1.0)
+        if forks_follow and self._is_free:
+            return _TRIALS_SHARE_OF_FREE * (self._search() - self._reserve)
+        return self._search()
 
     def forks(self) -> ForkBudget:
         final, free = self.final(), self._search_until - self._context.ledger.spent
         allowance = free if self._is_free else _MOST_FORKS_SHARE * final
-        may_overfit = self.ends_early and "epochs" not in self._builder.space.pins
-        return ForkBudget(min(final, useful_cost(self._builder)), allowance, self._is_free, may_overfit)
+        return ForkBudget(min(final, useful_cost(self._builder)), allowance, self._reserve, self._is_free)
 
     def _search(self) -> float:
         context, useful = self._context, useful_cost(self._builder)

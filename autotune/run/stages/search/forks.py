@@ -20,6 +20,7 @@ from autotune.report.wording import fork_changes
 from autotune.run.context import RunContext
 from autotune.run.output.wording import describe_trial
 from autotune.run.stages.commit import HeadStart, devices_key
+from autotune.run.stages.search.allowances import ForkBudget
 from autotune.search.forks.branch import Branch, Variant, standard_error
 from autotune.search.forks.controller import ForkController
 from autotune.search.forks.moves import moves
@@ -33,29 +34,6 @@ from autotune.tasks.sizes import nearest_size
 _FORKS_FOR_A_MOVE, _PRICE_OF_A_FORECAST = 1.5, 0.02
 _WORTH_TUNE_SECONDS = 300.0  # Tune takes some seconds of the workers' cores to start
 _UNKNOWN_SAMPLE_ERROR, _LEAST_SAMPLE_ERROR = 0.03, 0.002
-_SPARE_FOR_EPOCHS = 1.5
-"""The epochs are searched if so many final runs can be dropped. One of them is kept back for that."""
-
-
-@dataclass(frozen=True)
-class ForkBudget:
-    final: float
-    """What the final run would have with no forks."""
-    allowance: float
-    """The most that may go on work that is dropped."""
-    is_free: bool
-    """Whether that takes nothing from the final run."""
-    may_overfit: bool
-    """Whether the run's length is a guess at how many epochs the data can bear."""
-
-    @property
-    def reserve(self) -> float:
-        """The part of the allowance for forks that are whole runs."""
-        return self.final if self.may_overfit and self.allowance >= _SPARE_FOR_EPOCHS * self.final else 0.0
-
-    @property
-    def price(self) -> float:
-        return 0.0 if self.is_free else 1 / self.final
 
 
 @dataclass(frozen=True)
@@ -77,14 +55,7 @@ class ForkSearch:
     ) -> "ForkSearch | None":
         """Returns None if the run is too short for forks. A resumed search keeps its plan, so that they compare."""
         if earlier := _resumable(context):
-            record, tokens, total = earlier.start, earlier.tokens, context.ledger.total.amount
-            dropped = [job.settled for job in context.state.fork_jobs[1:] if job.settled]
-            left = earlier.share * total - sum(
-                (each.seconds or 0.0) if context.timed else each.flops for each in dropped
-            )
-            left = max(0.0, min(left, budget.allowance if budget.is_free else left))
-            budget = replace(budget, final=earlier.final_share * total, allowance=left)
-            start = Variant(nearest_size(builder.sizes, record.params), record.settings, record.rate, record.decay)
+            start, tokens, budget = _variant(builder, earlier.start), earlier.tokens, _left_of(context, earlier)
         techniques = TechniquePriors(builder, start.size, tokens)
         possible = moves(builder, start, tokens, techniques)
         plan: ForkPlan | None
@@ -99,7 +70,8 @@ class ForkSearch:
         if (cost := plan.cost(plan.job(recipe))) > budget.allowance and not earlier:
             return None
         trend, steps = Trend.of(builder.task.metric, techniques.slope, plan.horizon), plan.horizon * recipe.steps
-        policy = ForkPolicy([each.seen_in(steps) for each in possible], cost * budget.price, trend, builder.task.rules)
+        price = earlier.price if earlier else cost * budget.price
+        policy = ForkPolicy([each.seen_in(steps) for each in possible], price, trend, builder.task.rules)
         return cls(context, plan, policy, budget)
 
     @property
@@ -112,7 +84,8 @@ class ForkSearch:
         """The `formula`, if given, is the first rival. Returns None if no fork finished."""
         context, ledger, policy = self._context, self._context.ledger, self._policy
         ledger.enter("search")
-        self._begin()
+        started = self._begin(formula)
+        formula = _variant(self._builder, started.formula) if started.formula else None
         allowance, price, reserve = self._budget.allowance, self._budget.price, self._budget.reserve
         steps, earlier = policy.run(self._start, formula, self._lengths()), list(context.state.fork_jobs)
         controller = ForkController(
@@ -129,24 +102,25 @@ class ForkSearch:
 
     def _lengths(self) -> list[int]:
         """The most tokens, and each half of that down to about one epoch."""
-        most, has_begun = self._builder.most_tokens, any(job.is_whole_run for job in self._context.state.fork_jobs)
+        most = self._builder.most_tokens
         halvings = round(math.log2(max(1.0, most / self._builder.task.train_tokens)))
-        return (
-            [most >> each for each in range(halvings + 1)] if halvings and (self._budget.reserve or has_begun) else []
-        )
+        return [most >> each for each in range(halvings + 1)] if halvings and self._budget.reserve else []
 
-    def _begin(self) -> None:
+    def _begin(self, formula: Variant | None) -> ForksStarted:
         context, plan, total, allowance = self._context, self._plan, self._context.ledger.total, self._budget.allowance
         for stale in context.checkpoints.newest_first():  # an earlier process chose it, but did not commit to it
             context.checkpoints.remove(stale)
-        if not _resumable(context):
+        if not (started := _resumable(context)):
             started = ForksStarted(
-                start=VariantRecord(**vars(self._start), params=self._start.size.params),
+                start=_record(self._start),
+                formula=_record(formula) if formula else None,
                 tokens=plan.tokens,
                 horizon=plan.horizon,
                 subset=plan.subset,
                 share=allowance / total.amount,
                 final_share=self._budget.final / total.amount,
+                reserve_share=self._budget.reserve / total.amount,
+                price=self._policy.price,
                 devices=devices_key(context.devices),
             )
             context.journal.append(started)
@@ -154,11 +128,13 @@ class ForkSearch:
             f"Searching by forks, each of which trains the first {plan.horizon:.1%} of the final run. "
             f"Those that lose may cost up to {describe_amount(allowance, total.unit)}."
         )
+        return started
 
     def _show(self, job: JobRecord) -> None:
         context, policy, metric = self._context, self._policy, self._builder.task.metric
         context.require_ownership()
-        self._remove_checkpoints(*(each.name for each in (policy.first, policy.leader, policy.whole) if each))
+        may_win = [policy.whole] if policy.whole else [policy.first, policy.leader]
+        self._remove_checkpoints(*(each.name for each in may_win if each))
         changes = fork_changes(job, context.state.fork_jobs[0], self._builder.task.unit)
         context.messages.detail(describe_trial(job.name, changes, job.score, job.status, job.error, metric))
         if (best := policy.whole or policy.leader) and best.score is not None:
@@ -194,10 +170,10 @@ class ForkSearch:
 
     def _hand_over(self, branch: Branch) -> Winner:
         policy, builder, job = self._policy, self._builder, self._context.state.trials[branch.name]
-        if policy.whole:
-            builder.most_tokens, rates = branch.recipe.planned_tokens, branch.recipe
-        else:
-            rates = self._plan.whole_run(replace(branch.variant, rate=policy.rate)) or branch.recipe
+        rates = None if policy.whole else self._plan.whole_run(replace(branch.variant, rate=policy.rate))
+        rates = rates or branch.recipe
+        if policy.whole and any(each.rival is branch for each in policy.verdicts):  # it beat a longer one
+            builder.limit_tokens(branch.recipe.planned_tokens)
         position, recipe, head_start = self._keep_checkpoint(branch), branch.recipe, HeadStart()
         builder.use(builder.system.like(recipe.layout, recipe.seq_len))
         if position.steps and job.settled:
@@ -216,7 +192,6 @@ class ForkSearch:
         return Winner(recipe.with_lr_from(position.steps, rates.lr, rates.weight_decay), head_start, forecast)
 
     def _keep_checkpoint(self, branch: Branch) -> Position:
-        """If it is lost or damaged, the final run starts afresh."""
         context, folder = self._context, self._folder / branch.name
         context.executor.fetch(folder, context.timing.seconds_left)
         with suppress(OSError):
@@ -225,6 +200,7 @@ class ForkSearch:
                     write_atomically(context.curve, "".join(to_json(point) + "\n" for point in branch.curve))
                     written.rename(self._folder / checkpoint_name(0, manifest.position.steps))
                     return manifest.position
+        context.messages.note(f"The checkpoint of {branch.name} is lost, so the final run starts from the beginning.")
         return Position()
 
     def _sample_error(self, branch: Branch) -> float:
@@ -239,3 +215,22 @@ def _resumable(context: RunContext) -> ForksStarted | None:
     """On other devices, an earlier process's forks have the wrong speed and perhaps the wrong size."""
     started = context.state.forks
     return started if started and started.devices == devices_key(context.devices) else None
+
+
+def _left_of(context: RunContext, earlier: ForksStarted) -> ForkBudget:
+    """The first fork and the first whole run are not charged to the allowance, as one of each may be kept."""
+    total, settled = context.ledger.total.amount, [job for job in context.state.fork_jobs if job.settled]
+    short, whole = ([job for job in settled if job.is_whole_run == kind] for kind in (False, True))
+    dropped = sum((job.seconds or 0.0) if context.timed else job.flops for job in short[1:] + whole[1:])
+    final, left, is_free = earlier.final_share * total, earlier.share * total - dropped, not earlier.price
+    if is_free:  # the final run has not paid for the time that the interruption cost, and still must not
+        left = min(left, context.ledger.left - (0.0 if any(job.score is not None for job in whole) else final))
+    return ForkBudget(final, max(0.0, left), earlier.reserve_share * total, is_free)
+
+
+def _record(variant: Variant) -> VariantRecord:
+    return VariantRecord(**vars(variant), params=variant.size.params)
+
+
+def _variant(builder: RecipeBuilder, record: VariantRecord) -> Variant:
+    return Variant(nearest_size(builder.sizes, record.params), record.settings, record.rate, record.decay)

@@ -193,8 +193,8 @@ class Search:
         if not (longest := overfitting_point(self.controller.forecaster.finished, self._problem.unique_tokens)):
             return self.candidate(self.policy.recommend(self.controller.spent))
         # The limit also binds the runners-up and the findings, which the policy prices through the same builder.
-        self.builder.most_tokens = round(longest.scale.tokens)
-        epochs = longest.scale.tokens / self.builder.task.train_tokens
+        self.builder.limit_tokens(round(longest.scale.tokens))
+        epochs = self.builder.epochs
         self._messages.note(
             f"Larger trials did worse than one of {epochs:.2g} epochs, so the final run is as long as that one."
         )
