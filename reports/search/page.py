@@ -49,6 +49,8 @@ def _suite(tasks: Tasks) -> Iterator[str]:
     yield from _table(
         ["Task", "`--no-search`", "Search", "Change", "Seed noise", "Search took", "Budget to match"], body
     )
+    if few := [f"`{name}`" for name, each in tasks.items() if len(each.pairs()[0]) < 3]:
+        yield f"\nThese have fewer than three seeds: {', '.join(few)}."
     yield (
         f"\nBeyond seed noise, the search wins on {', '.join(wins) or 'no task'} (the target is half of them), and "
         f"loses on {', '.join(losses) or 'none'}. The geometric mean of the budget to match is "
@@ -143,8 +145,8 @@ cache. The novels are Project Gutenberg's, banking77 is PolyAI's, dolly is Datab
 
 The tasks were chosen before the search by forks was written. The modulus of `modular_sum` was then lowered until a
 plain training loop left the plateau in time. The search's constants were set on the demo corpus and on the tasks that
-have no star, and those with a star are held out. Each loss is one seed's. Seed noise is twice the standard error of the
-change.
+have no star, and those with a star are held out. `next_byte` was held out too, until its first run lost 16% and so showed a
+fault in the search. Each loss is one seed's. Seed noise is twice the standard error of the change.
 
 The *budget to match* is how many times the budget another method would need for the search's mean loss. It is predicted
 by a power law through the runs of `--no-search` at half and at the whole budget, and is kept within a factor of

@@ -38,7 +38,7 @@ SUITE = {
     "fashion": SuiteTask("a convnet on Fashion-MNIST", 120, f"--task image --data {_FASHION}"),
     "autoencoder": SuiteTask("an MLP autoencoder", 90, f"--task {_OWN}:Autoencoder --data {_FASHION}"),
     "modular_sum": SuiteTask("a transformer whose loss stays flat at first", 90, f"--task {_OWN}:ModularSum"),
-    "next_byte": SuiteTask("a GRU on novels", 90, f"--task {_OWN}:NextByte --data {{data}}/text/books", True),
+    "next_byte": SuiteTask("a GRU on novels", 90, f"--task {_OWN}:NextByte --data {{data}}/text/books"),
 }
 
 _GPT2 = {"norm": "layernorm", "mlp": "gelu", "positions": "learned", "tied_embeddings": True, "clipping": True}

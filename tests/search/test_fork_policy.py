@@ -162,3 +162,10 @@ def test_a_forecast_stays_in_its_metrics_range(metric, score):
 def test_a_perfect_accuracy_on_a_few_examples_does_not_forecast_one_for_certain():
     few, many = (Trend.of(ACCURACY, 0.15, 0.1).forecast(1.0, 0.0, scored=count) for count in (40, 4000))
     assert few.low < 39 / 40 < many.low < few.value == few.high == 1
+
+
+@pytest.mark.parametrize("best", [0.1, 3, 10])
+def test_the_run_and_later_rivals_go_on_near_the_runs_own_rate_and_not_at_the_higher_one_that_suits_a_fork(best):
+    policy, asked = search(bowl(best), [RATE, option("other")])
+    assert policy.winner.variant.rate == asked[-1].rate < 2 * policy.rate
+    assert policy.best.level <= policy.winner.level

@@ -51,7 +51,7 @@ def shows_early(name: str, value: Value) -> bool:
 
 
 def moves(builder: RecipeBuilder, start: Variant, tokens: float, techniques: TechniquePriors) -> list[Move]:
-    """The learning rate's comes first, since the others are compared at the rate that suits a fork."""
+    """The learning rate's comes first, since the others are compared near the rate that it finds."""
     found = [*_numbers(builder, Fidelity(start.size.params, tokens)), *_options(builder, start, tokens, techniques)]
     if len(useful_sizes(builder)) > 1:
         gain = partial(_regret, _SIZE_CURVATURE, _SIZE_SPREAD * builder.task.rules.prior_width**2)

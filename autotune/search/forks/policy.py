@@ -49,9 +49,12 @@ class ForkPolicy:
         self._waiting, self.price, self.trend, self._rules = list(moves), price, trend, rules
         self._rate_move = next((each for each in moves if each.name == "lr"), None)
         self._doubt = 1.0
-        self.first: Branch | None = None
         self.leader: Branch | None = None
-        """The best so far. Its rate is the one that suits a fork."""
+        """The fork that rivals change and have to beat."""
+        self.previous: Branch | None = None
+        """The leader before it, while the rate is searched and the lead may yet go back to it."""
+        self.best: Branch | None = None
+        """The leader's settings at the rate that suits a fork."""
         self.whole: Branch | None = None
         """The best of the forks that are whole runs."""
         self.rate = 1.0
@@ -72,24 +75,20 @@ class ForkPolicy:
     @property
     def winner(self) -> Branch | None:
         """The branch that the final run goes on from."""
-        first, leader = self.first, self.leader
-        if self.whole or not (first and leader) or leader.score is None:
-            return self.whole
-        return first if first.score is not None and replace(leader.variant, rate=self.rate) == first.variant else leader
+        return self.whole or (self.leader if self.leader and self.leader.score is not None else None)
 
     def run(self, start: Variant, formula: Variant | None = None, lengths: Sequence[int] = ()) -> Steps:
         """If the search starts from something other than the `formula`, that is the first rival.
 
         Last, it trains the best recipe for each of these ever shorter `lengths`, for as long as that gains.
         """
-        self.first = yield ForkRequest(start, "Begins the final run with the best recipe known so far.")
-        if not self.first:
+        if not (first := (yield ForkRequest(start, "Begins the final run with the best recipe known so far."))):
             return
-        self.rate = self.first.variant.rate
-        self._lead(self.first)
+        self.rate = first.variant.rate
+        self._lead(first)
         if formula:
             yield from self._challenge(ForkRequest(formula, "Checks that recipe against the formula's."))
-            self.rate = self.rate if self.leader is self.first else formula.rate
+            self.rate = self.rate if self.leader is first else formula.rate
         if self.leader and self.leader.score is None and self._rate_move:
             self._doubt = _DOUBT
         while move := next(filter(self._is_worth, self._waiting), None):
@@ -113,7 +112,7 @@ class ForkPolicy:
             self.whole = rival
 
     def _lead(self, branch: Branch) -> None:
-        self.leader = branch
+        self.leader = self.best = branch
         if branch.score is not None:
             self.trend = Trend.of(self.trend.metric, self.trend.usual, self.trend.spent, branch.curve)
 
@@ -169,9 +168,10 @@ class ForkPolicy:
             if len(tried) == 2:
                 tie = max(tie, 2 * sample_noise(*tried))
             if self._levels(tried)[rival.variant.rate] < self._levels(tried)[self.leader.variant.rate]:
+                self.previous = self.leader
                 self._lead(rival)
         # These were all equally fast, and a machine is never quicker by chance.
-        self.leader = replace(self.leader, token_cost=min(each.token_cost for each in tried))
+        self.leader = self.best = replace(self.leader, token_cost=min(each.token_cost for each in tried))
         if len(tried) > 1 and self.leader.score is not None:
             # The dropped forks have shortened the run.
             start, spent = self.rate, self.trend.spent / max(0.5, 1 - (len(tried) - 1) * self.price)
@@ -180,6 +180,11 @@ class ForkPolicy:
             self.rate = min([self.rate, *(each.variant.rate / _WRONG_RATE for each in tried if each.score is None)])
             self.rates = tried if self.rate != start else self.rates
             self._doubt = _DOUBT if abs(math.log(self.rate / start)) > math.log(_WRONG_RATE) else self._doubt
+            # The high rate that suits a fork can do lasting harm to the weights, so the nearest to the run's goes on.
+            kept = (each for each in (self.leader, self.previous, tried[-1]) if each and each.score is not None)
+            nearest = min(kept, key=lambda each: abs(math.log(each.variant.rate / self.rate)))
+            self.leader = replace(nearest, token_cost=self.leader.token_cost)
+        self.previous = None
 
     def _levels(self, tried: Sequence[Branch]) -> dict[float, float]:
         finished = next((each for each in tried if each.score is not None), None)

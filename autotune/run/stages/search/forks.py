@@ -133,11 +133,11 @@ class ForkSearch:
     def _show(self, job: JobRecord) -> None:
         context, policy, metric = self._context, self._policy, self._builder.task.metric
         context.require_ownership()
-        may_win = [policy.whole] if policy.whole else [policy.first, policy.leader]
+        may_win = [policy.whole] if policy.whole else [policy.previous, policy.leader]
         self._remove_checkpoints(*(each.name for each in may_win if each))
         changes = fork_changes(job, context.state.fork_jobs[0], self._builder.task.unit)
         context.messages.detail(describe_trial(job.name, changes, job.score, job.status, job.error, metric))
-        if (best := policy.whole or policy.leader) and best.score is not None:
+        if (best := policy.whole or policy.best) and best.score is not None:
             context.panel.best = f"{metric.show(best.score)} {metric.words} in {best.name}"
 
     def _remove_checkpoints(self, *kept: str) -> None:
@@ -181,7 +181,7 @@ class ForkSearch:
             head_start = HeadStart(
                 (job.settled.stepping_seconds or 0.0) * position.steps / job.settled.steps, position.flops
             )
-        leader = policy.whole or policy.leader  # it has the same settings, at the rate that suits its length
+        leader = policy.whole or policy.best
         assert leader and leader.score is not None
         if builder.meter.is_time:
             builder.speed.anchor(Workload.of(recipe, builder.task), leader.token_cost * recipe.batch_tokens)
