@@ -167,5 +167,6 @@ def test_a_perfect_accuracy_on_a_few_examples_does_not_forecast_one_for_certain(
 @pytest.mark.parametrize("best", [0.1, 3, 10])
 def test_the_run_and_later_rivals_go_on_near_the_runs_own_rate_and_not_at_the_higher_one_that_suits_a_fork(best):
     policy, asked = search(bowl(best), [RATE, option("other")])
-    assert policy.winner.variant.rate == asked[-1].rate < 2 * policy.rate
-    assert policy.best.level <= policy.winner.level
+    nearest = min((each.rate for each in asked), key=lambda each: abs(math.log(each / policy.rate)))
+    assert policy.winner.variant.rate == asked[-1].rate == nearest
+    assert (policy.best.variant.rate > nearest) == (best > 1)

@@ -227,7 +227,8 @@ def test_the_search_for_the_epochs_goes_on_after_a_resume(tune_noisy, shortened,
 def test_listed_numbers_are_tried_however_far_apart_they_are(tune):
     space = autotune.Space({"lr": [1e-4, 1e-2, 1.0], "batch_size": [8, 128]})
     forks = read_state(tune(space=space).folder).fork_jobs
-    assert len({job.recipe.lr for job in forks}) > 1
+    tried = [(job.recipe.lr, job.recipe.batch_tokens, job.recipe.parameters["activation"]) for job in forks]
+    assert len(set(tried)) == len(tried) and len({job.recipe.lr for job in forks}) > 1
     assert {job.recipe.batch_tokens for job in forks} == {8, 128}
 
 

@@ -38,10 +38,12 @@ def variant_of(
 
 
 def settings_of(builder: RecipeBuilder, variant: Variant, tokens: float) -> Settings:
-    settings = dict(variant.settings)
+    """Each rule follows the values that the space rounds to, so variants that round alike give one recipe."""
+    settings, ranges = dict(variant.settings), builder.space.ranges
     for name, factor in zip(_RATES, (variant.rate, variant.decay), strict=True):
         if name in builder.space.ruled:
-            settings[name] = factor * float(builder.resolver.complete(variant.size.params, tokens, settings)[name])
+            real = settings | {each: ranges[each].nearest(float(settings[each])) for each in ranges.keys() & settings}
+            settings[name] = factor * float(builder.resolver.complete(variant.size.params, tokens, real)[name])
     return settings
 
 
