@@ -50,6 +50,6 @@ class TaskRuns:
 
 def seed_noise(plain: Sequence[float], searched: Sequence[float]) -> float | None:
     """Twice the standard error of the difference of the means, as a share of the first."""
-    if len(plain) < 2:
+    if len(plain) < len(_SEEDS):
         return None
     return 2 * math.hypot(stdev(plain), stdev(searched)) / math.sqrt(len(plain)) / fmean(plain)

@@ -50,7 +50,7 @@ def _suite(tasks: Tasks) -> Iterator[str]:
         ["Task", "`--no-search`", "Search", "Change", "Seed noise", "Search took", "Budget to match"], body
     )
     if few := [f"`{name}`" for name, each in tasks.items() if len(each.pairs()[0]) < 3]:
-        yield f"\nThese have fewer than three seeds: {', '.join(few)}."
+        yield f"\nThese have fewer than three seeds, which is too few to judge: {', '.join(few)}."
     yield (
         f"\nBeyond seed noise, the search wins on {', '.join(wins) or 'no task'} (the target is half of them), and "
         f"loses on {', '.join(losses) or 'none'}. The geometric mean of the budget to match is "
