@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from autotune.scaling.repeats import effective_tokens
 from autotune.scaling.runs import Floats, Mask
 
-CONTEXT_POWER = 0.5
+_CONTEXT_POWER = 0.5
 """What a longer context can still gain falls as this power of its length."""
 
 
@@ -41,7 +41,7 @@ class Shape(NamedTuple):
             _log_share(self.balance) - np.exp(self.exponent + self.skew / 2) / k * size,
             _log_share(-self.balance) - np.exp(self.exponent - self.skew / 2) / k * data,
         )
-        unseen = np.exp(self.context) * np.expm1(-CONTEXT_POWER * context)
+        unseen = np.exp(self.context) * np.expm1(-_CONTEXT_POWER * context)
         return np.asarray(np.logaddexp(_log_share(self.floor), _log_share(-self.floor) + reducible) + unseen)
 
 

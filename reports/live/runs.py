@@ -17,7 +17,6 @@ from typing import Any
 import psutil
 
 from autotune import Recipe
-from autotune.core.layout import Layout
 from autotune.journal.file import json_lines
 from autotune.journal.records import RecipeRecord
 from reports.pages import read_rows, write_rows
@@ -89,8 +88,6 @@ def run(cell: Cell, data: Path) -> dict[str, Any]:
             "total": result["budget"]["total"],
             "phases": {name: round(seconds, 1) for name, seconds in result["budget"]["phases"].items()},
             "gap": _gaps(events),
-            "first_step": _first_step(events),
-            "stepping": round(_stepping_seconds(events) / wall / (os.cpu_count() or 1), 3),
             "recipe": _chosen(recipe) if recipe.exists() else None,
         }
 
@@ -115,23 +112,6 @@ def _chosen(path: Path) -> dict[str, Any]:
     techniques = " ".join(each.name for each in recipe.stack.techniques if not each.always)
     described = {"techniques": techniques, "layout": recipe.layout.describe()}
     return {"params": recipe.model.params, **numbers, **described, "settings": RecipeRecord.of(recipe).settings}
-
-
-def _first_step(events: list[dict[str, Any]]) -> float | None:
-    """Seconds from the start of the process to the first step of any trial."""
-    ended = (each for each in events if each["event"] == "settled" and each["name"].startswith("trial-"))
-    starts = [each["at"] - each["seconds"] + each["setup_seconds"] for each in ended if each["steps"]]
-    return round(min(starts), 1) if starts else None
-
-
-def _stepping_seconds(events: list[dict[str, Any]]) -> float:
-    """Core-seconds in the steps of trials and of the final run."""
-    layouts = {each["name"]: Layout(**each["recipe"]["layout"]) for each in events if each["event"] == "reserved"}
-    return sum(
-        each["stepping_seconds"] * layouts[each["name"]].ranks * layouts[each["name"]].threads
-        for each in events
-        if each["event"] == "settled" and each.get("stepping_seconds") and not each["name"].startswith("probe")
-    )
 
 
 def _gaps(events: list[dict[str, Any]]) -> dict[str, float] | None:

@@ -18,11 +18,11 @@ def next_rates(levels: Levels, tie: float, strides: int = 1) -> list[float]:
     It is empty once the best is found, or two are within `tie`.
     """
     best = min(sorted(levels), key=levels.__getitem__)
-    return [best * step**stride for step in _steps(levels, tie) for stride in range(1, strides + 1)]
+    return [best * step**stride for step in _steps(levels, best, tie) for stride in range(1, strides + 1)]
 
 
-def _steps(levels: Levels, tie: float) -> list[float]:
-    rates, best = sorted(levels), min(sorted(levels), key=levels.__getitem__)
+def _steps(levels: Levels, best: float, tie: float) -> list[float]:
+    rates = sorted(levels)
     if levels[best] == math.inf:
         return [1 / _LATER_STEP]
     if len(rates) == 1:  # a short run bears a higher rate, so even a right rule ties with this one

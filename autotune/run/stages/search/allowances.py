@@ -65,9 +65,9 @@ class Allowances:
 
     def begin_search(self, ends_early: bool) -> None:
         self.ends_early, useful = ends_early, useful_cost(self._builder)
-        self._search_until = self._context.ledger.spent + self._search()
+        self._search_until = self._context.ledger.spent + (search := self._search())
         may_overfit = ends_early and "epochs" not in self._builder.space.pins
-        self._reserve = useful if may_overfit and self._search() >= _SPARE_FOR_EPOCHS * useful else 0.0
+        self._reserve = useful if may_overfit and search >= _SPARE_FOR_EPOCHS * useful else 0.0
 
     def small_trials(self, forks_follow: bool) -> float:
         if forks_follow and self._is_free:
