@@ -15,6 +15,8 @@ _SEED_NOISE, _TIMING_NOISE = 0.05, 0.1
 _OTHER_CAPACITY, _CLEAR_LOSS = 1.1, 2.5
 _LATE_EFFECT_OF_CAPACITY = 1.8
 """What a model gains or lacks by its size shows about this many times as much at the end as in a fork."""
+STEPS_TO_TELL = 100
+"""Before so many steps, models of any size learn the same simple things, and only a wrong learning rate shows."""
 _MOST_E_FOLDS = 2.5
 # The critical batch size grows with the tokens seen (Zhang et al., 2410.21676). It is taken to grow as their root.
 _CRITICAL_BATCH_POWER, _MOST_OVER_CRITICAL = 0.5, 10.0
@@ -97,7 +99,9 @@ def compare(rival: Branch, leader: Branch, trend: Trend) -> Comparison:
     slope = trend.slowed(slower / 2).final
     if abs(math.log(rival.capacity / leader.capacity)) > math.log(_OTHER_CAPACITY):
         # What capacity gains for each token grows, while the time that it costs comes to matter less.
-        return Comparison(_LATE_EFFECT_OF_CAPACITY * difference + slope * slower, noise + slope * _TIMING_NOISE, slower)
+        untold = max(0.0, 1 - leader.tokens / leader.recipe.batch_tokens / STEPS_TO_TELL)
+        margin = noise + slope * (_TIMING_NOISE + untold * abs(slower))
+        return Comparison(_LATE_EFFECT_OF_CAPACITY * difference + slope * slower, margin, slower)
     # Any other change is taken to save or waste a share of the tokens.
     needed = min(_MOST_E_FOLDS, max(-_MOST_E_FOLDS, difference / trend.ahead))
     if (ratio := rival.recipe.batch_tokens / leader.recipe.batch_tokens) != 1:

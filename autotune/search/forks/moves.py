@@ -9,7 +9,7 @@ from autotune.core.normal import excess_over
 from autotune.planning.recipe_builder import RecipeBuilder
 from autotune.planning.sizing import useful_sizes
 from autotune.search import priors
-from autotune.search.forks.branch import Variant
+from autotune.search.forks.branch import STEPS_TO_TELL, Variant
 from autotune.search.problem import Fidelity, NumericParam
 from autotune.search.technique_priors import TechniquePriors
 from autotune.space.values import Value
@@ -21,7 +21,6 @@ _PRIORS_SLOPE = 0.08
 _SEEN_EARLY = 0.7
 """The share of what a better setting would gain that a fork's verdict secures."""
 _SIZE_SPREAD, _SIZE_CURVATURE, _SIZE_STEP = 0.5, 0.012, 1.8
-_STEPS_TO_TELL = 100
 _LEAST_STEP = math.log(2.5)
 _NUMBERS_THAT_PAY_LATE = ("weight_decay", MOMENTUM)
 
@@ -39,7 +38,7 @@ class Move:
 
     def seen_in(self, steps: float) -> "Move":
         """A few steps show a wrong learning rate, but little else."""
-        share = 1.0 if self.name == "lr" else min(1.0, steps / _STEPS_TO_TELL)
+        share = 1.0 if self.name == "lr" else min(1.0, steps / STEPS_TO_TELL)
         return replace(self, gain=lambda doubt: share * self.gain(doubt))
 
 
