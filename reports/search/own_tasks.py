@@ -1,4 +1,4 @@
-"""Three models of different kinds, written as a user would write them."""
+"""Four models of different kinds, written as a user would write them."""
 
 import gzip
 from pathlib import Path
@@ -9,6 +9,32 @@ from torch import nn
 import autotune
 
 
+def _images(folder):
+    packed = (Path(folder) / "train-images-idx3-ubyte.gz").read_bytes()
+    return torch.frombuffer(bytearray(gzip.decompress(packed)), dtype=torch.uint8, offset=16).view(-1, 1, 28, 28) / 255
+
+
+class Inpainter(autotune.Task):
+    """A convnet that fills in the middle of a Fashion-MNIST image."""
+
+    metric = "mse"
+    sizes = (8, 16, 32, 64)
+
+    def data(self, paths):
+        images = _images(paths[0])
+        middles = images[..., 7:21, 7:21].clone()
+        images[..., 7:21, 7:21] = 0
+        return images, middles
+
+    def model(self, size):
+        layers = [nn.Conv2d(1, size, 4, 2, 1), nn.ReLU(), nn.Conv2d(size, 2 * size, 4, 2, 1), nn.ReLU()]
+        layers += [each for _ in range(3) for each in (nn.Conv2d(2 * size, 2 * size, 3, padding=1), nn.ReLU())]
+        return nn.Sequential(*layers, nn.ConvTranspose2d(2 * size, 1, 4, 2, 1))
+
+    def loss(self, model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
 class Autoencoder(autotune.Task):
     """An MLP that passes a Fashion-MNIST image through 32 numbers."""
 
@@ -16,9 +42,7 @@ class Autoencoder(autotune.Task):
     sizes = (64, 128, 256, 512)
 
     def data(self, paths):
-        packed = (Path(paths[0]) / "train-images-idx3-ubyte.gz").read_bytes()
-        pixels = torch.frombuffer(bytearray(gzip.decompress(packed)), dtype=torch.uint8, offset=16)
-        return (pixels.view(-1, 784) / 255,)
+        return (_images(paths[0]).view(-1, 784),)
 
     def model(self, size):
         widths = [784, size, size, 32, size, size]

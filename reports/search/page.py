@@ -143,10 +143,10 @@ cache. The novels are Project Gutenberg's, banking77 is PolyAI's, dolly is Datab
 
 ## Against `--no-search`
 
-The tasks were chosen before the search by forks was written. The modulus of `modular_sum` was then lowered until a
-plain training loop left the plateau in time. The search's constants were set on the demo corpus and on the tasks that
-have no star, and those with a star are held out. `next_byte` was held out too, until its first run lost 16% and so
-showed a fault in the search. Each loss is one seed's. Seed noise is twice the standard error of the change.
+Each task was chosen before the search had run on it. The modulus of `modular_sum` was then lowered until a plain
+training loop left the plateau in time. The search's constants were set on the demo corpus and on the tasks that have no
+star, and those with a star are held out. `next_byte` was held out too, until a run of it showed a fault in the search,
+and `inpainter` was added in its place. Each loss is one seed's. Seed noise is twice the standard error of the change.
 
 The *budget to match* is how many times the budget another method would need for the search's mean loss. It is predicted
 by a power law through the runs of `--no-search` at half and at the whole budget, and is kept within a factor of

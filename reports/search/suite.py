@@ -1,4 +1,4 @@
-"""The tasks on which the search is judged. They were chosen before the search by forks was written."""
+"""The tasks on which the search is judged. Each was chosen before the search had run on it."""
 
 from importlib.metadata import distribution
 from pathlib import Path
@@ -39,6 +39,7 @@ SUITE = {
     "autoencoder": SuiteTask("an MLP autoencoder", 90, f"--task {_OWN}:Autoencoder --data {_FASHION}"),
     "modular_sum": SuiteTask("a transformer whose loss stays flat at first", 90, f"--task {_OWN}:ModularSum"),
     "next_byte": SuiteTask("a GRU on novels", 90, f"--task {_OWN}:NextByte --data {{data}}/text/books"),
+    "inpainter": SuiteTask("a convnet that fills in images", 90, f"--task {_OWN}:Inpainter --data {_FASHION}", True),
 }
 
 _GPT2 = {"norm": "layernorm", "mlp": "gelu", "positions": "learned", "tied_embeddings": True, "clipping": True}

@@ -26,10 +26,10 @@ def curve(slope, steps=60):
     return [{"step": step, "loss": 5 * step**-slope} for step in range(1, steps)]
 
 
-def branch(level, variant=START, cost=1.0, rows=8, slope=TREND.now, folds=()):
+def branch(level, variant=START, cost=1.0, rows=8, slope=TREND.now, folds=(), tokens=100_000):
     score = None if level == math.inf else math.exp(level)
     recipe = make_recipe(layout={"micro_batch": rows})
-    return Branch("fork", variant, recipe, score, level, folds, 1000, cost, variant.size.params, curve(slope))
+    return Branch("fork", variant, recipe, score, level, folds, tokens, cost, variant.size.params, curve(slope))
 
 
 def option(name, gain=1.0, **more):
@@ -107,6 +107,18 @@ def test_a_larger_model_may_be_behind_at_equal_time_and_still_win():
     assert larger.level + TREND.now * math.log(1.5) > 0
     assert compare(larger, branch(0.0), TREND).wins
     assert not compare(replace(larger, level=-0.005), branch(0.0), TREND).wins
+
+
+@pytest.mark.parametrize(("steps", "is_adopted"), [(19, False), (200, True)])
+def test_a_few_steps_do_not_show_what_a_smaller_model_lacks(steps, is_adopted):
+    tokens, smaller = steps * branch(0.0).recipe.batch_tokens, replace(START, size=Size(params=250))
+    rival = branch(0.015, smaller, cost=0.34, tokens=tokens)
+    assert compare(rival, branch(0.0, tokens=tokens), TREND).wins == is_adopted
+
+
+def test_a_users_own_loss_that_falls_slowly_is_forecast_to_go_on_so():
+    forecast = Trend.of(own_metric("mse", False), 0.05, 1 / 3, curve(0.05)).forecast(2.0, 0.0)
+    assert forecast.value == pytest.approx(2.0 * 3**-0.05, rel=0.02)
 
 
 def test_a_small_batch_gets_less_credit_than_its_early_lead():

@@ -18,9 +18,10 @@ _LATER_PART, _FEWEST_POINTS = 1 / 3, 4
 _LEAST_SLOPE, _FLAT = 0.05, 0.1  # of the expected one
 _COOL_DOWN_GAIN = 0.2
 """Decaying the rate gains as much as so many e-folds of training."""
-# For a metric that is the training loss, and for any other: how much the curve counts against the usual slope, and the
-# standard deviation of ln(the fall that is still to come), when little is.
-_CURVE_WEIGHT, _FALL_ERROR = {True: 0.8, False: 0.2}, {True: 0.125, False: 0.35}
+_CURVE_WEIGHT = {True: 0.8, False: 0.2}
+"""How much the curve counts against the usual slope, by whether it foretells the metric."""
+_FALL_ERROR = {True: 0.125, False: 0.35}
+"""The standard deviation of ln(the fall that is still to come) when little is, for a language model and any other."""
 _E_FOLDS_TO_DOUBLE_ERROR, _ERROR_OF_USUAL = 3.75, 0.6
 
 
@@ -62,13 +63,15 @@ class Trend:
         return self.now < _FLAT * self.expected
 
     @property
-    def _is_training_loss(self) -> bool:
-        return self.metric.sensitivity >= 1  # only cross-entropies are not damped
+    def _is_language_model(self) -> bool:
+        return self.metric.sensitivity >= 1  # only their losses are not damped
 
     @property
     def ahead(self) -> float:
         """The mean slope from here to the end."""
-        return float(self.usual * (self.now / self.expected) ** _CURVE_WEIGHT[self._is_training_loss])
+        # Any other loss may be near its floor, so a steep curve need not last. A shallow one does.
+        foretells = self._is_language_model or (self.now < self.expected and not self.metric.higher_is_better)
+        return float(self.usual * (self.now / self.expected) ** _CURVE_WEIGHT[foretells])
 
     @property
     def final(self) -> float:
@@ -85,7 +88,7 @@ class Trend:
         `scored` is the size of the validation split.
         """
         e_folds, metric = _COOL_DOWN_GAIN * lr_factor - math.log(self.spent), self.metric
-        error = _FALL_ERROR[self._is_training_loss] * (1 + e_folds / _E_FOLDS_TO_DOUBLE_ERROR)
+        error = _FALL_ERROR[self._is_language_model] * (1 + e_folds / _E_FOLDS_TO_DOUBLE_ERROR)
         error = math.hypot(error, _ERROR_OF_USUAL * math.sqrt(1 - self.evidence))
         fall, spread = self.ahead * e_folds, math.exp(Z90 * error)
         # A loss that is flat now may yet drop by any amount.
