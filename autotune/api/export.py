@@ -51,7 +51,7 @@ def export(
     if name == "csv":
         state = read_state(run)
         _write(target, trials_csv(state), "utf-8-sig")  # Excel needs the mark
-        return Export(name, target, notes=() if state.trials else ("The run has no trials.",))
+        return Export(name, target, notes=() if state.trials or state.calls else ("The run has no trials.",))
     recipe = Recipe.load(source)
     made = (deepspeed_json if name == "deepspeed" else trainer_args)(recipe.without_history(), _steps(recipe, source))
     made.left_out += ["changes: the last learning rate holds throughout"] if recipe.changes else []

@@ -1,11 +1,14 @@
 """Tries the search on a finished sweep."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from autotune.core.budget import Budget, parse_allowance
 from autotune.core.errors import InputError
-from autotune.core.units import parse_count
+from autotune.core.units import NUMBER, parse_count
+from autotune.replay.curve_table import read_curves
+from autotune.replay.curves import CurveReplay, replay_curves
 from autotune.replay.runner import Replay, SweepRunner
 from autotune.replay.sweep import describe, flops, read_sweep
 from autotune.scaling.runs import Pairs
@@ -33,6 +36,16 @@ def replay(
             f"{describe(cheapest)}, costs {flops(cheapest):.3g}. Give more, or a larger --target."
         )
     return runner.run(open_study(runner.problem, None, seed), allowance)
+
+
+def replay_table_of_curves(
+    table: Path | str, length: str, metric: str, maximizes: bool, budget: str, seed: int = 0
+) -> CurveReplay:
+    """`budget` is a number of whole runs, such as `4x`."""
+    if not (match := re.fullmatch(rf"\s*({NUMBER})\s*[x\u00d7]\s*", budget.lower())):
+        raise InputError(f"Cannot read --budget {budget}. Give a number of whole runs, such as 4x.")
+    curves = read_curves(Path(table).expanduser(), length, metric)
+    return replay_curves(curves, maximizes, float(match[1]) * curves.full, seed)
 
 
 def _parse_target(text: str) -> Fidelity:

@@ -1,6 +1,6 @@
 """`autotune.tune`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from autotune.core.deadline import DeadlineLike
 from autotune.hardware.cards import HardwareLike
@@ -42,6 +42,15 @@ def tune(
     metric: str = "loss",
     higher_is_better: bool = False,
     best: float = 0.0,
+    command: Sequence[str | PathLike] | str | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    length: str | Mapping[str, object] | None = None,
+    require: Sequence[str] | str = (),
+    gpus_per_trial: float | None = None,
+    cpus_per_trial: int | None = None,
+    sampler: object = None,
+    pruner: object = None,
     out: PathLike | None = None,
     seed: int = 0,
     quiet: bool = False,
@@ -50,6 +59,7 @@ def tune(
 
     `from_` is --from, and `callbacks` are Ray Tune's, which see every trial.
     `trainable` is your own training loop, in place of a task; `metric`, `higher_is_better` and `best` are as a Task's.
+    `command` is your own script's, as after `--`. `sampler` and `pruner` are Optuna's, for a script or a trainable.
     A time budget counts from this call. Raises InputError for bad input and RunError if the run fails.
     """
     config = RunConfig(
@@ -81,6 +91,15 @@ def tune(
         metric=metric,
         higher_is_better=higher_is_better,
         best=best,
+        script=command,
+        maximize=maximize,
+        minimize=minimize,
+        length=length,
+        require=require,
+        gpus_per_trial=gpus_per_trial,
+        cpus_per_trial=cpus_per_trial,
+        sampler=sampler,
+        pruner=pruner,
         out=out,
         seed=seed,
         quiet=quiet,

@@ -10,7 +10,10 @@ import shlex
 import sys
 import threading
 import traceback
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from inspect import BoundArguments
+from itertools import takewhile
 from typing import Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -49,6 +52,18 @@ def build_app() -> App:
     return app
 
 
+def parse(arguments: Sequence[str]) -> tuple[Callable[..., object], BoundArguments]:
+    """With no subcommand, what follows `--` is the user's script, whose options are not ours."""
+    app, ours = build_app(), list(takewhile("--".__ne__, arguments))
+    has_script = len(ours) < len(arguments) and not (ours and ours[0] in app and not ours[0].startswith("-"))
+    command, given, _ = app.parse_args(ours if has_script else arguments, exit_on_error=False, print_error=False)
+    if has_script and command is tune.command:
+        if not (script := arguments[len(ours) + 1 :]):
+            raise InputError("Nothing follows --. Give your script's command there, or drop it.")
+        given.arguments["given"] = given.kwargs | {"script": script}
+    return command, given
+
+
 def main() -> None:
     reserve_stdout()
     for name in _NOISY_ON_IMPORT:
@@ -57,7 +72,7 @@ def main() -> None:
     interruption = Interruption()
     interruption.catch_sigterm()
     try:
-        command, given, _ = build_app().parse_args(sys.argv[1:], exit_on_error=False, print_error=False)
+        command, given = parse(sys.argv[1:])
         takes_defaults = hasattr(command, "__wrapped__")
         if given.kwargs.get("json", takes_defaults and read_defaults().get("json")):
             keep_for_json()
@@ -93,7 +108,7 @@ def _version() -> str:
 
 def _wants_json() -> bool:
     with suppress(InputError):
-        return "--json" in sys.argv or bool(read_defaults().get("json"))
+        return "--json" in takewhile("--".__ne__, sys.argv) or bool(read_defaults().get("json"))
     return False
 
 

@@ -36,17 +36,20 @@ Tokenizer = Annotated[
 ]
 SpaceFile = Annotated[str | None, Parameter(help="A search space, in YAML or Python.")]
 Set = Annotated[Sequence[str], Parameter(help="Pin one setting, as NAME=VALUE. Repeats.")]
+Maximize = Annotated[str | None, Parameter(help="Your script's metric: a name, or a regular expression with a group.")]
+Minimize = Annotated[str | None, Parameter(help="The same, for a metric that is better when lower.")]
 Out = Annotated[str | None, Parameter(help="The run's folder, which must be new. Default: runs/DATE-TIME.")]
 Seed = Annotated[int | None, Parameter(help="The random seed.")]
 Quiet = Annotated[bool, Parameter(help="Show no progress.")]
 
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("budget", "search_budget", "task", "model", "tokenizer", "max_params", "space", "out"), str),
-    **dict.fromkeys(("hardware", "address", "storage", "deepspeed", "encoding"), str),
+    **dict.fromkeys(("hardware", "address", "storage", "deepspeed", "encoding", "maximize", "minimize", "length"), str),
+    "gpus_per_trial": float,
     "deadline": str | datetime | date,
-    **dict.fromkeys(("gpus", "cpus", "seed"), int),
+    **dict.fromkeys(("gpus", "cpus", "cpus_per_trial", "seed"), int),
     **dict.fromkeys(("no_train", "no_search", "resume_if_exists", "quiet", "json"), bool),
-    **dict.fromkeys(("data", "from_"), str | list[str]),
+    **dict.fromkeys(("data", "from_", "require"), str | list[str]),
     "columns": dict[str, str] | list[str] | str,
     "set": dict[str, Any] | list[str] | str,
 }
@@ -100,8 +103,10 @@ def with_defaults(except_for: Collection[str] = (), **void_after: Collection[str
             defaults = {name: value for name, value in read_defaults().items() if name in taken}
             if given.get("set") and defaults.get("set"):  # pinned settings merge one by one
                 from autotune.space.reading import read_assignments
+                from autotune.space.script_space import read_pins
 
-                given["set"] = read_assignments(defaults["set"]) | read_assignments(given["set"])
+                read = read_pins if given.get("script") else read_assignments
+                given["set"] = read(defaults["set"]) | read(given["set"])
             command(*arguments, **defaults | given)
 
         return cast(Command, call)

@@ -39,17 +39,31 @@ class TuneOptions(TypedDict, total=False):
     deepspeed: Annotated[
         str, Parameter(help='A DeepSpeed config to try first and to beat. Its "auto" values are searched.')
     ]
+    maximize: options.Maximize
+    minimize: options.Minimize
+    length: Annotated[str, Parameter(help="Your script's measure of length, with a whole run's value: epochs=14.")]
+    require: Annotated[Sequence[str], Parameter(help="A limit on another reading: 'latency_ms < 20'. Repeats.")]
+    gpus_per_trial: Annotated[float, Parameter(help="The GPUs for each trial of your script. Default: one.")]
+    cpus_per_trial: Annotated[int, Parameter(help="The cores for each trial of your script.")]
+    script: Annotated[Sequence[str], Parameter(parse=False)]
     out: options.Out
     seed: options.Seed
     quiet: options.Quiet
     json: JsonFlag
 
 
-@options.with_defaults(no_search=("search_budget", "from_"))
+@options.with_defaults(
+    no_search=("search_budget", "from_"),
+    maximize=("minimize",),
+    minimize=("maximize",),
+    script=("data", "task", "model", "tokenizer", "columns", "encoding", "max_params"),
+)
 def command(**given: Unpack[TuneOptions]) -> None:
     """Train the best model that a budget can buy, and write the recipe that made it.
 
     Example: autotune --budget 24h --gpus 8 --data corpus/
+
+    To tune a script of your own, give its command after --, with {name} for each parameter of the --space.
 
     With no --data it uses a built-in demo corpus. Defaults come from autotune.yaml in the working folder.
     """

@@ -6,7 +6,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from autotune.core.errors import AutotuneError
@@ -16,6 +16,8 @@ from autotune.tasks.base import TaskAdapter
 from autotune.tasks.custom.loop import LoopTask
 from autotune.trainer.own_loop import run_own_loop
 from autotune.trainer.reporter import Phase, Reporter
+
+_WARMING_SECONDS = 0.1
 
 JoinGroup = Callable[[], AbstractContextManager[None]]
 """Opens the job's torch process group."""
@@ -68,13 +70,18 @@ class LoopRunner(Runner):
     """A user's own loop reports no progress, so only its deadline can end it."""
 
     def __init__(self, task: LoopTask) -> None:
-        self._task = task
+        self._task, self._is_warm = task, False
 
     def warm_up(self, device_kind: str, reporter: Reporter) -> None:
         """The loop's own module has been imported with the task."""
 
     def _train(self, job: Job, join_group: JoinGroup, started: float, reporter: Reporter) -> Outcome:
         reporter.enter(None)
+        if not (self._is_warm or job.save_to):
+            # A first call that spent its allowance on imports would score as chance does.
+            with suppress(Exception):
+                run_own_loop(replace(job, seconds=_WARMING_SECONDS), self._task, started)
+            self._is_warm, started = True, time.monotonic()
         return run_own_loop(job, self._task, started)
 
 

@@ -12,13 +12,20 @@ from autotune.executors.ray.local_cluster import in_session
 from autotune.hardware.devices import find_devices
 
 
-def select_executor(address: str | None, request: DeviceRequest, no_search: bool) -> Executor:
-    """Ray, unless AUTOTUNE_EXECUTOR says otherwise or the run is --no-search on one device."""
+def chosen_executor(address: str | None) -> str:
+    """What AUTOTUNE_EXECUTOR says: `ray`, `local` or nothing."""
     chosen = os.environ.get("AUTOTUNE_EXECUTOR", "").strip().lower()
     if chosen not in ("", "ray", "local"):
         raise InputError(f"AUTOTUNE_EXECUTOR is {chosen!r}. Set it to ray or local, or unset it.")
-    if chosen == "local":
-        if obstacle := "--address is given" if address else _obstacle_to_local():
+    if chosen == "local" and address:
+        raise InputError("AUTOTUNE_EXECUTOR=local cannot be used, as --address is given. Unset it.")
+    return chosen
+
+
+def select_executor(address: str | None, request: DeviceRequest, no_search: bool) -> Executor:
+    """Ray, unless AUTOTUNE_EXECUTOR says otherwise or the run is --no-search on one device."""
+    if (chosen := chosen_executor(address)) == "local":
+        if obstacle := _obstacle_to_local():
             raise InputError(f"AUTOTUNE_EXECUTOR=local cannot be used, as {obstacle}. Unset it.")
         return LocalExecutor()
     if address:

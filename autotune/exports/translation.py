@@ -7,7 +7,7 @@ from typing import Any
 from autotune.core.errors import InputError
 from autotune.core.layout import Split
 from autotune.recipe.model import Recipe
-from autotune.tasks.registry import OWN_LOOP
+from autotune.tasks.registry import OWN_LOOP, SCRIPT
 from autotune.techniques.base import Technique
 from autotune.techniques.optim.optimizers import AdamW
 
@@ -21,8 +21,10 @@ class Translation:
     """Each part of the recipe that the format cannot express, with its substitute."""
 
     def __post_init__(self) -> None:
-        if self.recipe.task == OWN_LOOP:
-            raise InputError("This recipe is for your own loop, so it sets no trainer. Read its `parameters`.")
+        if self.recipe.task in (OWN_LOOP, SCRIPT):
+            raise InputError(
+                "This recipe is for your own loop or script, so it sets no trainer. Read its `parameters`."
+            )
 
     @property
     def warmup_steps(self) -> int:

@@ -5,22 +5,42 @@ import io
 import re
 from dataclasses import replace
 
+from autotune.journal.calls import CallHistory
 from autotune.journal.jobs import JobRecord
 from autotune.journal.state import RunState
 from autotune.tasks.metric import Metric
 
 
 def trials_csv(state: RunState) -> str:
-    metric = replace(state.metric, sensitivity=1.0)
-    rows = [_row(trial, metric) for trial in state.trials.values()]
-    columns = dict.fromkeys(
-        ["trial", "status", "params", "tokens", "score", "loss", *(name for row in rows for name in row)]
-    )
-    columns = dict.fromkeys(sorted(columns, key=lambda name: name in ("reason", "error")))
+    table = trial_table(state)
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(name)) for name in columns] for row in rows)
+    writer.writerow(map(_inert, table))
+    writer.writerows(map(_inert, row) for row in zip(*table.values(), strict=True))
     return text.getvalue()
+
+
+def trial_table(state: RunState) -> dict[str, list[object]]:
+    """By column."""
+    if history := state.calls:
+        first, rows = ["trial", "status", "score"], [_script_row(history, trial) for trial in history.trials]
+    else:
+        first, metric = ["trial", "status", "params", "tokens", "score", "loss"], replace(state.metric, sensitivity=1.0)
+        rows = [_row(trial, metric) for trial in state.trials.values()]
+    columns = dict.fromkeys([*first, *(name for row in rows for name in row)])
+    return {
+        name: [row.get(name) for row in rows] for name in sorted(columns, key=lambda name: name in ("reason", "error"))
+    }
+
+
+def _script_row(history: CallHistory, trial: int) -> dict[str, object]:
+    """A parameter that has the name of another column gets a prefix."""
+    *_, last = calls = history.trials[trial]
+    row: dict[str, object] = {"trial": last.name, "status": last.status, "score": last.score}
+    row |= {history.goal.length.name: last.length} if history.goal.length.name else {}
+    row |= {"seconds": sum(each.seconds for each in calls), "reason": last.reason, "error": last.error}
+    for prefix, values in (("parameters", last.settings), ("readings", last.others)):
+        row |= {f"{prefix}.{name}" if name in row else name: each for name, each in values.items()}
+    return row
 
 
 def _row(trial: JobRecord, metric: Metric) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from autotune.journal.calls import CallStatus
 from autotune.journal.records import (
     Interval,
     Number,
@@ -16,7 +17,8 @@ from autotune.journal.records import (
     VerdictRecord,
 )
 from autotune.recipe.job import Status
-from autotune.recipe.model import Forecast
+from autotune.recipe.model import Forecast, Recipe
+from autotune.script.goal import Goal
 from autotune.tasks.base import Scoring
 from autotune.tasks.metric import Metric
 from autotune.techniques.stack import Value
@@ -292,6 +294,49 @@ class ModelSaved(Event):
     """Those of the final scores that are known so far."""
     spent: float = 1.0
     """How far its training had come. This is less than 1 for a checkpoint's model."""
+
+
+class ScriptOpened(Event):
+    """The run tunes a user's script. It then has calls, and no jobs."""
+
+    kind = "script"
+
+    command: tuple[str, ...]
+    goal: Goal
+
+
+class CallStarted(Event):
+    """The fields of this and the next are those of `CallRecord`."""
+
+    kind = "call"
+
+    trial: int
+    settings: dict[str, Value]
+    length: int | float
+    start: int | float
+    is_retry: bool
+    reason: str
+
+
+class CallEnded(Event):
+    kind = "call ended"
+
+    trial: int
+    status: CallStatus
+    seconds: float
+    readings: list[tuple[int, float, Number]]
+    others: dict[str, Number]
+    error: str | None
+
+
+class CallChosen(Event):
+    """The files of this call are now the run's model."""
+
+    kind = "call chosen"
+
+    call: int
+    """Its place among all the calls."""
+    recipe: Recipe
 
 
 class RunEnded(Event):

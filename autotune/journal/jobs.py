@@ -8,6 +8,9 @@ from autotune.tasks.defaults import NUMERIC_PARAMS
 from autotune.tasks.registry import OWN_LOOP
 from autotune.techniques.stack import Value
 
+SIZE, TOKENS = "scale.params", "scale.tokens"
+"""The names of a trial's scale, among its settings."""
+
 
 @dataclass
 class JobRecord:

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from autotune.journal import events as ev
+from autotune.journal.calls import FAILED, CallHistory, CallRecord
 from autotune.journal.jobs import JobRecord
 from autotune.journal.records import PriorRun
-from autotune.recipe.model import Forecast
+from autotune.recipe.model import Forecast, Recipe
+from autotune.script.output import name_of
 from autotune.tasks.metric import BITS_PER_BYTE, Metric
 
 _SECONDS_TO_EXIT = 1.0
@@ -46,6 +48,10 @@ class RunState:
     saved: ev.ModelSaved | None = None
     final: ev.JobSettled | None = None
     """The final run, once it has finished."""
+    calls: CallHistory | None = None
+    """If the run tunes a user's script."""
+    best_call: CallRecord | None = None
+    script_recipe: Recipe | None = None
     ended: ev.RunEnded | None = None
     """None while the latest process runs, or if it was killed."""
     faults: int = 0
@@ -65,6 +71,8 @@ class RunState:
         if isinstance(event, ev.RunResumed):
             self.faults += self.ended is None
             self.seconds, self.phase, self.ended = defaultdict(float, event.seconds), "start-up", None
+            for call in self.calls.running if self.calls else ():
+                call.status = "lost"
         self.seconds[self.phase] += max(0.0, (event.at or 0.0) - sum(self.seconds.values()))
         match event:
             case ev.RunStarted():
@@ -112,6 +120,20 @@ class RunState:
                 self.saved = event
             case ev.RunEnded():
                 self.ended = event
+            case ev.ScriptOpened():
+                self.calls = self.calls or CallHistory(event.goal)
+            case ev.CallStarted() | ev.CallEnded() | ev.CallChosen() if self.calls:
+                self._apply_to_calls(event, self.calls)
+
+    def _apply_to_calls(self, event: ev.CallStarted | ev.CallEnded | ev.CallChosen, history: CallHistory) -> None:
+        if isinstance(event, ev.CallStarted):
+            history.begin(CallRecord(**event.model_dump(exclude={"at"}), began=event.at or 0.0))
+        elif isinstance(event, ev.CallEnded) and event.trial in history.trials:
+            vars(history.trials[event.trial][-1]).update(event.model_dump(exclude={"at"}))
+            history.learn()
+            self.faults += event.status == "lost"
+        elif isinstance(event, ev.CallChosen) and event.call < len(history.calls):
+            self.best_call, self.script_recipe = history.calls[event.call], event.recipe
 
     def _commit(self, event: ev.RecipeCommitted) -> None:
         for account, kept in ((self.seconds, event.kept_seconds), (self.flops, event.kept_flops)):
@@ -147,6 +169,8 @@ class RunState:
 
     @property
     def metric(self) -> Metric:
+        if self.calls:
+            return Metric(name_of(self.calls.goal.metric), self.calls.goal.maximizes)
         source = self.committed or self.data
         return (source and source.metric) or BITS_PER_BYTE
 
@@ -171,10 +195,14 @@ class RunState:
 
     @property
     def finished_trials(self) -> int:
+        if self.calls:
+            return len({each.trial for each in self.calls.calls if each.status in ("finished", "stopped")})
         return sum(each.score is not None for each in self.observed_trials)
 
     @property
     def failed_trials(self) -> int:
+        if self.calls:
+            return sum(all(each.status in FAILED for each in calls) for calls in self.calls.trials.values())
         return len(self.observed_trials) - self.finished_trials
 
     @property

@@ -10,6 +10,7 @@ from autotune.io.yamlfile import to_yaml
 _HEADER = "# An autotune recipe. Run it with: autotune train recipe.yaml\n"
 _COMMENTS = {
     "budget": "What `autotune train` spends when given no --budget.",
+    "script": "The command is run with each of the lengths in turn, in one folder, which is {out}.",
     "steps": "Exact under a FLOP budget; under a time budget, only an upper limit.",
     "tokens": "How many the run was planned to see.",
     "layout": "Changes speed and memory only. dp x micro_batch x grad_accum x seq_len = batch_tokens.",
@@ -27,6 +28,8 @@ _SELDOM_USED = ("tp", "pp", "sp", "ep", "recompute", "offload", "half_weights")
 def write_recipe(values: dict[str, Any], path: Path) -> None:
     text, comments = _HEADER, _COMMENTS | (_FOR_EXAMPLES if values.get("seq_len", 1) == 1 else {})
     for key, value in values.items():
+        if key == "script":
+            value = {name: each for name, each in value.items() if each or name == "maximizes"}
         if key in ("data", "model"):
             value = {name: each for name, each in value.items() if each != {}}
         if key == "layout":
@@ -36,6 +39,6 @@ def write_recipe(values: dict[str, Any], path: Path) -> None:
             continue
         if key in comments:
             text += f"# {comments[key]}\n"
-        text += to_yaml({key: value}, compact=key == "origin")
+        text += to_yaml({key: value}, compact=key in ("origin", "script"))
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, text)

@@ -27,9 +27,10 @@ from autotune.io.yamlfile import Document
 from autotune.nn.specs.architecture import Architecture
 from autotune.recipe.files import write_recipe
 from autotune.recipe.origin import Origin
+from autotune.recipe.script import ScriptRun
 from autotune.tasks.base import ENDLESS, ModelSpec
 from autotune.tasks.defaults import NUMERIC_PARAMS, SCALED, evaluate_rule, names_for
-from autotune.tasks.registry import OWN_LOOP, kind_of
+from autotune.tasks.registry import OWN_LOOP, SCRIPT, kind_of
 from autotune.tasks.shapes import Shape
 from autotune.tasks.sizes import Size
 from autotune.techniques.catalogue import SETTING_NAMES, SLOTS, lacking
@@ -42,6 +43,9 @@ Count = Annotated[int, BeforeValidator(lambda given: parse_count(given) if isins
 LIMITS: tuple[Literal["max_params", "epochs"], ...] = ("max_params", "epochs")
 TRAINER_FIELDS = {"seq_len": 1, "batch_tokens": 1, "lr": 1.0, "weight_decay": 0.0, "steps": ENDLESS, "techniques": {}}
 """The fields that a user's own loop does not use, with their placeholder values."""
+SCRIPT_FIELDS = TRAINER_FIELDS | {"data": {}, "model": {"params": 1}, "layout": {"device": "cpu", "micro_batch": 1}}
+"""The same for a user's own script."""
+_UNUSED: dict[object, dict[str, Any]] = {OWN_LOOP: TRAINER_FIELDS, SCRIPT: SCRIPT_FIELDS}
 
 
 def _kind_of_size(given: Any) -> str:
@@ -106,6 +110,7 @@ class Recipe(_RecipeSection):
     format: Literal[1] = 1
     task: str = "lm"
     budget: str
+    script: ScriptRun | None = Field(None, exclude_if=lambda script: script is None)
     data: Data
     model: Annotated[Annotated[Shape, Tag("<shape>")] | Annotated[Size, Tag("<size>")], Discriminator(_kind_of_size)]
     seq_len: Count = Field(ge=1)
@@ -136,7 +141,7 @@ class Recipe(_RecipeSection):
     @model_validator(mode="before")
     @classmethod
     def _fill_trainer_fields(cls, given: Any) -> Any:
-        return TRAINER_FIELDS | given if isinstance(given, dict) and given.get("task") == OWN_LOOP else given
+        return _UNUSED.get(str(given.get("task")), {}) | given if isinstance(given, dict) else given
 
     @field_validator("budget")
     @classmethod
@@ -156,6 +161,8 @@ class Recipe(_RecipeSection):
     @model_validator(mode="after")
     def _is_consistent(self) -> "Recipe":
         traits = kind_of(self.task, self.model.name).traits
+        if (self.task == SCRIPT) != bool(self.script):
+            raise ValueError(f"The script section goes with `task: {SCRIPT}`. Give both, or neither.")
         for slot, entry in formula_settings(traits).items():
             if slot in SLOTS and slot not in self.techniques:
                 raise ValueError(f"techniques.{slot} is missing. Add `{slot}: {entry}`.")
@@ -194,7 +201,7 @@ class Recipe(_RecipeSection):
             raise ValueError("changes are not in order of step. Sort them, and give each step once.")
         if not self.weight_decay and any(each.weight_decay for each in self.changes):
             raise ValueError("changes cannot raise a weight_decay that starts at 0. Start it a little above.")
-        if self.task == OWN_LOOP and (self.changes or self.early_schedule):
+        if self.task in _UNUSED and (self.changes or self.early_schedule):
             raise ValueError("Your own loop has no use for changes or an early_schedule. Remove them.")
         return self
 
@@ -264,20 +271,25 @@ class Recipe(_RecipeSection):
         return self.stack.deepspeed(self.layout)
 
     def save(self, path: str | Path) -> None:
-        unused = set(TRAINER_FIELDS) if self.task == OWN_LOOP else None
+        unused = set(_UNUSED.get(self.task, ()))
         write_recipe(self.model_dump(mode="json", exclude_none=True, exclude=unused), Path(path))
 
     @classmethod
     def load(cls, path: str | Path) -> "Recipe":
         """Reads a recipe file, or the recipe of a run folder."""
-        path = Path(path).expanduser()
-        document = Document.read(path / "recipe.yaml" if path.is_dir() else path)
+        document = recipe_document(path)
         document.require_format("recipe", FORMAT)
         with document.checked(_KEYS):
             return Recipe.model_validate(document.values)
 
 
+def recipe_document(path: str | Path) -> Document:
+    path = Path(path).expanduser()
+    return Document.read(path / "recipe.yaml" if path.is_dir() else path)
+
+
 _SECTIONS: list[tuple[str, type[BaseModel]]] = [
+    ("script", ScriptRun),
     ("data", Data),
     ("model", Shape),
     ("model", Size),

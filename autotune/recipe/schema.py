@@ -6,8 +6,8 @@ from dataclasses import Field
 from typing import Any
 
 from autotune.core.units import NUMBER
-from autotune.recipe.model import TRAINER_FIELDS, Recipe
-from autotune.tasks.registry import OWN_LOOP
+from autotune.recipe.model import SCRIPT_FIELDS, Recipe
+from autotune.tasks.registry import OWN_LOOP, SCRIPT
 from autotune.techniques.base import Technique
 from autotune.techniques.catalogue import CATALOGUE, OWN, PARAMETERS, SLOTS, SWITCHES
 
@@ -27,8 +27,8 @@ def recipe_schema() -> dict[str, Any]:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **schema,
         "title": "An autotune recipe",
-        "required": [name for name in required if name not in TRAINER_FIELDS],
-        "if": {"properties": {"task": {"const": OWN_LOOP}}, "required": ["task"]},
+        "required": [name for name in required if name not in SCRIPT_FIELDS],
+        "if": {"properties": {"task": {"enum": [OWN_LOOP, SCRIPT]}}, "required": ["task"]},
         "else": {"required": required},
     }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from autotune.report import wording
+from autotune.report import script_wording, wording
 from autotune.report.axis import Axis, duration
 from autotune.report.chart import Chart, Figure
 from autotune.report.data import ReportData
@@ -20,7 +20,8 @@ def _column(run: ReportData) -> dict[str, str]:
     }
     column |= {"Forecast": "{} ({} to {})".format(*map(show, run.forecast))} if run.forecast else {}
     column |= {"Estimated gain": "{:+.2g} ({:+.2g} to {:+.2g})".format(*gain)} if gain else {}
-    return column | {"Trials": str(run.state.finished_trials)} | dict(wording.choices(run) + wording.spending(run))
+    choices = (script_wording if run.state.calls else wording).choices(run)
+    return column | {"Trials": str(run.state.finished_trials)} | dict(choices + wording.spending(run))
 
 
 def table(runs: Sequence[ReportData]) -> dict[str, list[str]]:

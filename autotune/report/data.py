@@ -70,6 +70,8 @@ class ReportData:
 
     @property
     def scores(self) -> dict[str, float]:
+        if (best := self.state.best_call) and best.score is not None and self.status == "finished":
+            return {"validation": best.score}
         return self.state.final.scores if self.state.final else {}
 
     @property

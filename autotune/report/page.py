@@ -6,9 +6,10 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from autotune.core.units import format_count, format_duration
-from autotune.report import comparison, run_figures, search_figures, wording
+from autotune.report import comparison, run_figures, script_wording, search_figures, wording
 from autotune.report.chart import Figure
 from autotune.report.data import ReportData
+from autotune.report.script_figures import script_figures
 
 REPORT = "report.html"
 
@@ -22,12 +23,15 @@ def _template() -> Template:
 
 
 def figures(run: ReportData) -> list[Figure]:
+    if history := run.state.calls:
+        return [*script_figures(run, history), search_figures.importances(run), run_figures.timeline(run)]
     return [
         run_figures.timeline(run),
         search_figures.scaling_fit(run),
         *search_figures.hyperparameters_against_scale(run),
         search_figures.technique_effects(run),
         search_figures.frontier(run),
+        search_figures.importances(run),
         run_figures.layouts(run),
         run_figures.loss_curve(run),
         run_figures.step_time(run),
@@ -35,5 +39,7 @@ def figures(run: ReportData) -> list[Figure]:
 
 
 def render(runs: Sequence[ReportData]) -> str:
-    page = _template().render(runs=runs, wording=wording, comparison=comparison, figures=figures)
+    page = _template().render(
+        runs=runs, wording=wording, script_wording=script_wording, comparison=comparison, figures=figures
+    )
     return page.encode("utf-8", "replace").decode()  # a file's name may not be Unicode

@@ -12,6 +12,7 @@ from autotune.report.wording import counted, setting
 
 _HYPERPARAMETERS = {"lr": "Learning rate", "batch_tokens": "Batch size"}
 _MOST_UNTRIED = 6
+_FEWEST_FOR_IMPORTANCE, _MOST_IMPORTANT = 8, 10
 _NO_TRIALS = "No trial has finished, so there is nothing to draw."
 _NO_FIT = "It is drawn once a search has settled on a recipe."
 _ONLY_FORKS = "It is fitted to small trials, and this search ran only forks."
@@ -156,3 +157,18 @@ def frontier(run: ReportData) -> Figure:
         chart.dot(x, y, "final", f"final run: {run.metric.show(y)}", radius=5.5)
         legend["final"] = "final run"
     return Figure("Time against quality", "Measured. A trial may have had only some of the devices.", chart, legend)
+
+
+def importances(run: ReportData) -> Figure:
+    title, shares = "What mattered", dict[str, float]()
+    if run.state.finished_trials >= _FEWEST_FOR_IMPORTANCE:
+        from autotune.search.studies.importance import importance  # it loads Optuna
+
+        shares = dict(list(importance(run.state).items())[:_MOST_IMPORTANT])
+    if not shares:
+        return Figure(title, "There are too few trials to tell.")
+    chart = Chart.of_rows(Axis("share of the importance", [0, *shares.values()], show="{:.0%}".format), list(shares))
+    for row, (name, share) in enumerate(shares.items()):
+        chart.bar(0, share, row, "trial", f"{name}: {share:.0%}")
+    how = "by how far the best ones' values differ from the rest (PED-ANOVA). With under 30 it is rough"
+    return Figure(title, f"Estimated from {run.state.finished_trials} trials, {how}.", chart)

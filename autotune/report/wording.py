@@ -207,7 +207,7 @@ def spending(run: ReportData) -> list[Row]:
         ("Devices", run.state.processes[-1].devices),
         ("Spent", f"{describe_amount(sum(run.spent.values()), budget.unit)} of {budget.describe()}"),
         *((f"{kind}-hours", f"{each:.3g}") for kind, each in hours.items()),
-        ("FLOPs", f"{sum(run.state.flops.values()):.3g}"),
+        *([] if run.state.calls else [("FLOPs", f"{sum(run.state.flops.values()):.3g}")]),
         ("Cost", "no price is known" if dollars is None else f"{dollars:,.2f} USD"),
     ]
     return [*rows, ("Faults", str(run.state.faults))] if run.state.faults else rows

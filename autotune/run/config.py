@@ -45,6 +45,16 @@ class RunConfig:
     higher_is_better: bool = False
     best: float = 0.0
 
+    # A user's own script, or a trainable that has a length.
+    script: Sequence[str | PathLike] | str | None = None
+    working_folder: str | None = None
+    maximize: str | None = None
+    minimize: str | None = None
+    length: str | Mapping[str, object] | None = None
+    require: Sequence[str] | str = ()
+    sampler: object = None
+    pruner: object = None
+
     # What to search.
     space: SpaceLike | None = None
     set: Assignments = ()
@@ -58,6 +68,8 @@ class RunConfig:
     # Where it runs. These may differ each time that it is resumed.
     gpus: int | None = None
     cpus: int | None = None
+    gpus_per_trial: float | None = None
+    cpus_per_trial: int | None = None
     hardware: HardwareLike | None = None
     address: str | None = None
     storage: PathLike | None = None

@@ -212,6 +212,7 @@ class RunContext:
         """Writes result.json. A new run whose input was refused before it trained anything is deleted instead."""
         sync = self.sync
         has_trained = self.ledger.flops or any(job.kind != "probe" for job in self.state.jobs)
+        has_trained = has_trained or bool(self.state.calls and self.state.calls.calls)
         if isinstance(error, InputError) and not has_trained and not self.directory.earlier:
             if sync:
                 sync.withdraw()

@@ -59,7 +59,7 @@ class RunDirectory:
                 directory.folder = _require_new(config.out)
             if not directory.earlier and config.deadline is not None:
                 # 07:00 must stay the same moment when the run is resumed.
-                directory._update(replace(config, deadline=parse_deadline(config.deadline).isoformat()))
+                directory.update(replace(config, deadline=parse_deadline(config.deadline).isoformat()))
             yield directory
 
     @property
@@ -88,7 +88,7 @@ class RunDirectory:
         end = self.started + budget.amount - spent if budget and budget.unit == "seconds" else math.inf
         return min(end, self.cutoff) - time.monotonic()
 
-    def _update(self, config: RunConfig) -> None:
+    def update(self, config: RunConfig) -> None:
         self._saved = replace(self._saved, config=config)
 
     def _open_to_resume(self, run: PathLike) -> None:
@@ -185,7 +185,7 @@ class RunDirectory:
 
     def begin(self, config: RunConfig, heartbeat: float) -> Path:
         """Creates a new run's folder, and claims its place in storage. `config` is what a later resume will use."""
-        self._update(config)
+        self.update(config)
         if self.earlier and self.folder:
             return self.folder
         self._existed = bool(self.folder and self.folder.exists())

@@ -36,7 +36,7 @@ class TaskChoice:
         given = task if isinstance(task, Task | type) else str(task or "lm")
         if isinstance(given, str) and (kind := kind_of(given, None)) is not OWN:
             if kind is LOOP:
-                raise InputError("Your own loop runs from Python. Call autotune.tune or train with trainable=.")
+                raise InputError("Your own loop runs from Python, with trainable=. A script's command goes after --.")
             return cls(given)
         own = read_task(given)
         return cls(own.name, own)

@@ -10,6 +10,7 @@ from autotune.run.directory import RunDirectory
 from autotune.run.inputs import read_inputs
 from autotune.run.output.panel import messages_on_stderr
 from autotune.run.result import Result
+from autotune.run.script.inputs import is_script_run
 from autotune.run.stages.choose import choose_recipe
 from autotune.run.stages.commit import commit
 from autotune.run.stages.devices import acquire_devices, executor_for, split_budget
@@ -23,6 +24,10 @@ def run(config: RunConfig, executor: Executor | None = None, started: float | No
     """A time budget counts from `started`, on the monotonic clock, or else from this call."""
     started = started or time.monotonic()
     with RunDirectory.open(config, started, messages_on_stderr(config.quiet, started)) as directory:
+        if is_script_run(directory.config):
+            from autotune.run.script.pipeline import run_script  # it loads Optuna
+
+            return run_script(directory)
         if result := early_result(directory):  # a resumed run that has ended, or has no time left
             return result
 

@@ -4,21 +4,29 @@ import html
 import shlex
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from autotune.core.budget import Unit, describe_amount
 from autotune.core.errors import RunError
 from autotune.core.units import format_count
+from autotune.exports.trials_csv import trial_table
 from autotune.io.textfile import read_json
+from autotune.journal.file import read_state
 from autotune.journal.ledger import Ledger
+from autotune.journal.records import RecipeRecord
 from autotune.recipe.checkpoint import MANIFEST, CheckpointDir
 from autotune.recipe.model import Forecast, Recipe
 from autotune.run.budget import BudgetSplit
 from autotune.run.output.wording import describe_forecast, describe_model, describe_parameters, describe_training
+from autotune.space.values import Value
 from autotune.tasks.metric import Metric
-from autotune.tasks.registry import OWN_LOOP
+from autotune.tasks.registry import OWN_LOOP, SCRIPT
 
-_FILES = ("report.html", "recipe.yaml", "model/", "tuned/", "result.json", "logs/")
+if TYPE_CHECKING:
+    import optuna
+    import pandas
+
+_FILES = ("report.html", "recipe.yaml", "model/", "tuned/", "trials/", "result.json", "logs/")
 
 
 class UnresumableError(RunError):
@@ -86,6 +94,41 @@ class Result:
         return cls(**known | made, recipe=Recipe.load(folder))
 
     @property
+    def best_params(self) -> dict[str, Value]:
+        """The recipe's settings, under the names that a search space gives them."""
+        if not (recipe := self.recipe) or recipe.task in (OWN_LOOP, SCRIPT):
+            return dict(recipe.parameters) if recipe else {}
+        settings = RecipeRecord.of(recipe).settings
+        return {"params": recipe.model.params} | {
+            name.removeprefix("parameters."): each for name, each in settings.items()
+        }
+
+    @property
+    def commands(self) -> list[str]:
+        """Those that made a script's model, in order. They write to the folder OUT."""
+        recipe = self.recipe
+        return recipe.script.lines(recipe.parameters, recipe.seed, "OUT") if recipe and recipe.script else []
+
+    @property
+    def study(self) -> "optuna.Study":
+        """A copy of the run's Optuna study."""
+        from autotune.search.studies.log import STUDY, read_study
+
+        return read_study(self.folder / STUDY, self.metric, read_state(self.folder).metric.higher_is_better)
+
+    def trials_dataframe(self) -> "pandas.DataFrame":
+        """A row for each trial, as `autotune export --format csv` writes them."""
+        import pandas
+
+        return pandas.DataFrame(trial_table(read_state(self.folder)))
+
+    def importance(self) -> dict[str, float]:
+        """How much each searched setting mattered, as shares of 1. It is empty if there were too few trials."""
+        from autotune.search.studies.importance import importance
+
+        return importance(read_state(self.folder))
+
+    @property
     def forecast(self) -> Forecast | None:
         return self.recipe.forecast if self.recipe else None
 
@@ -108,6 +151,8 @@ class Result:
             "forecast": {key: getattr(self.forecast, key, None) for key in ("value", "low", "high")},
             "validation": self.validation,
             "test": self.test,
+            "best_params": self.best_params,
+            **({"commands": self.commands} if self.commands else {}),
             "untouched": self.untouched,
             "tokens": self.tokens,
             "unit": self.unit,
@@ -132,7 +177,7 @@ def result_of(
         status="finished" if trained else "searched",
         folder=folder,
         budget=Spending(budget.given.unit, total, sum(phases.values()), phases.get("search", 0.0), phases),
-        recipe=committed.recipe.load() if committed else None,
+        recipe=committed.recipe.load() if committed else state.script_recipe,
         trials=state.finished_trials,
         failed_trials=state.failed_trials,
         metric=state.metric.name,
@@ -167,7 +212,8 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     spent, total = (describe_amount(each, budget.unit) for each in (budget.spent, budget.total))
     rows += [("Spent", f"{spent} of {total}"), ("", ", ".join(phases))]
     if result.faults:
-        rows.append(("Faults", f"{result.faults}, which undid at most {describe_amount(result.lost_flops, 'flops')}"))
+        undone = f", which undid at most {describe_amount(result.lost_flops, 'flops')}" if result.flops else ""
+        rows.append(("Faults", f"{result.faults}{undone}"))
     rows += [("Note", note) for note in result.notes]
     folder = result.folder.relative_to(Path.cwd()) if result.folder.is_relative_to(Path.cwd()) else result.folder
     rows.append(("Files", f"{folder}: {', '.join(name for name in _FILES if (result.folder / name).exists())}"))
@@ -192,6 +238,10 @@ def _score_rows(result: Result) -> list[tuple[str, str]]:
 def _recipe_rows(result: Result) -> list[tuple[str, str]]:
     if not (recipe := result.recipe):
         return []
+    if script := recipe.script:
+        rows = [("Parameters", describe_parameters(recipe))] * bool(recipe.parameters)
+        rows += [("Length", f"{script.length} {script.lengths[-1]}")] if script.length else []
+        return rows + [("Then" if at else "Command", line) for at, line in enumerate(result.commands)]
     tokenizer = f", tokenizer {recipe.data.tokenizer}" if recipe.data.tokenizer else ""
     rows = [("Model", describe_model(recipe, result.weights) + tokenizer)]
     if recipe.parameters:

@@ -1,9 +1,6 @@
 """The search policy as the sampler of an Optuna study, which optuna-dashboard can open."""
 
-import json
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +8,21 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.samplers import BaseSampler
-from optuna.storages.journal import BaseJournalBackend, JournalStorage
+from optuna.storages.journal import JournalStorage
 from optuna.study import Study
 from optuna.trial import FrozenTrial, Trial, TrialState
 
 from autotune.core.errors import InputError
-from autotune.io.appending import Appender
-from autotune.journal.state import RunState
+from autotune.journal.jobs import SIZE, TOKENS
 from autotune.search.bayes.candidates import CandidateTrial
 from autotune.search.bayes.history import outcome
 from autotune.search.policy import ScalingPolicy
 from autotune.search.problem import Fidelity, Observation, Problem, Proposal, Stop
+from autotune.search.studies.log import STUDY_NAME, StudyLog, quiet_optuna
 
-STUDY_NAME = "autotune"
-SIZE, TOKENS = "scale.params", "scale.tokens"
 # Optuna wants bounds and the policy has none. These hold any count or rate there is.
 _POSITIVE = FloatDistribution(1e-30, 1e30, log=True)
 _ANY = FloatDistribution(-1e30, 1e30)
-_FIRST_KEY = b'{"op_code"'
 
 Distributions = dict[str, BaseDistribution]
 
@@ -50,7 +44,7 @@ class ScalingSampler(ScalingPolicy, BaseSampler):
             self._distributions[choice.name] = CategoricalDistribution([option.value for option in choice.options])
         self._proposed: dict[str, Any] = {}
         self._running: dict[int, Trial] = {}
-        storage = JournalStorage(_Log(journal)) if journal else None
+        storage = JournalStorage(StudyLog(journal)) if journal else None
         with quiet_optuna():
             self.study = optuna.create_study(
                 study_name=STUDY_NAME, storage=storage, sampler=self, direction="minimize", load_if_exists=True
@@ -135,43 +129,6 @@ class ScalingSampler(ScalingPolicy, BaseSampler):
 open_study = ScalingSampler
 
 
-def add_forks(journal: Path, state: RunState, stop_reason: str) -> None:
-    """Adds a run's forks to the study of its small trials, which holds losses. With none, it holds scores."""
-    forks, metric = [each for each in state.fork_jobs if each.settled and each.settled.observation], state.metric
-    ran = [{**each.settings, SIZE: each.params} for each in forks]
-    tried = {name: [each.get(name) for each in ran] for settings in ran for name in settings}
-    space = {name: _spanning(values) for name, values in tried.items() if len(set(values)) > 1}
-    if not state.search:
-        journal.unlink(missing_ok=True)  # an earlier process may have written it
-    with quiet_optuna():
-        study = optuna.create_study(
-            study_name=STUDY_NAME,
-            storage=JournalStorage(_Log(journal)),
-            direction="maximize" if metric.higher_is_better and not state.search else "minimize",
-            load_if_exists=True,
-        )
-        study.set_user_attr("stop_reason", stop_reason)
-        space |= {name: each for trial in study.trials for name, each in trial.distributions.items()}
-        for fork, settings in zip(forks, ran, strict=True):
-            assert fork.settled and fork.settled.observation
-            params = {name: settings[name] for name, each in space.items() if _holds(each, settings.get(name))}
-            trial = optuna.trial.create_trial(
-                state=TrialState.FAIL if fork.score is None else TrialState.COMPLETE,
-                value=metric.loss(fork.score) if state.search and fork.score is not None else fork.score,
-                params=params,
-                distributions={name: space[name] for name in params},
-                user_attrs={"reason": fork.reserved.reason, **fork.settled.observation.model_dump()},
-            )
-            study.add_trial(trial)
-
-
-def _spanning(values: Sequence[Any]) -> BaseDistribution:
-    known = list(dict.fromkeys(each for each in values if each is not None))
-    if any(isinstance(each, bool | str) for each in known):
-        return CategoricalDistribution(known)
-    return FloatDistribution(min(known), max(known), log=min(known) > 0)
-
-
 def _observation(trial: FrozenTrial, loss: float | None) -> Observation:
     ran = trial.user_attrs
     return Observation(Fidelity(**ran["scale"]), ran["settings"], ran["status"], loss, ran["cost"])
@@ -184,17 +141,6 @@ def _holds(distribution: BaseDistribution, value: Any) -> bool:
     return value is not None and bool(distribution.low <= value <= distribution.high)
 
 
-@contextmanager
-def quiet_optuna() -> Iterator[None]:
-    """Silences Optuna's info messages, and then restores the caller's verbosity."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-
-
 def observation_record(observation: Observation) -> dict[str, Any]:
     scale, settings = observation.scale, observation.settings
     return {
@@ -203,32 +149,3 @@ def observation_record(observation: Observation) -> dict[str, Any]:
         "cost": float(observation.cost),
         "status": outcome(observation),
     }
-
-
-class _Log(BaseJournalBackend):
-    """Writes the format of Optuna's file backend, whose lock outlives a crash and which fails on a full disk."""
-
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        *lines, torn = (content := path.read_bytes() if path.exists() else b"").split(b"\n")
-        try:
-            self._logs: list[dict[str, Any]] = [json.loads(line) for line in lines]
-            is_study = all("op_code" in each for each in self._logs)
-        except (ValueError, TypeError):
-            is_study = False
-        if not is_study or (torn and not _FIRST_KEY.startswith(torn[: len(_FIRST_KEY)])):
-            raise InputError(f"{path} is not the journal of an Optuna study, and is not overwritten. Give a new path.")
-        if torn:  # by a crash or a full disk
-            os.truncate(path, len(content) - len(torn))
-        self._file, self._forgotten = Appender(path), 0
-
-    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
-        """Its one reader never asks twice for a line that it has applied."""
-        del self._logs[: log_number_from - self._forgotten]
-        self._forgotten = log_number_from
-        return list(self._logs)
-
-    def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        for line in map(json.dumps, logs):
-            self._logs.append(json.loads(line))
-            self._file.add(line)

@@ -28,7 +28,7 @@ def read_space(given: SpaceLike | None, assignments: Assignments = (), own: Coll
     for name, value in read_assignments(assignments).items():
         bare = name.removeprefix("parameters.")
         if bare != name or name in known:
-            parameters[known.get(bare, bare)] = _typed(value)
+            parameters[known.get(bare, bare)] = typed(value)
         else:
             settings[name] = value
     return space | Space(settings, parameters=parameters)
@@ -48,7 +48,7 @@ def _read_given(given: SpaceLike | None) -> Space:
     file = Document.read(_LLAMA if given == "llama" and not path.is_file() else path)
     document = {tidy_name(key): value for key, value in file.values.items()}
     if isinstance(document.get("parameters"), Mapping):
-        document["parameters"] = {name: _typed(each) for name, each in document["parameters"].items()}
+        document["parameters"] = {name: typed(each) for name, each in document["parameters"].items()}
     with file.checked():
         if "techniques" in document:
             raise InputError("Name each technique at the top level. One of your own needs a space in a .py file.")
@@ -60,10 +60,10 @@ def _from_mapping(given: Mapping[str, Any]) -> Space:
     return Space({name: each for name, each in given.items() if name not in (*_PARTS, "techniques")}, **parts)
 
 
-def _typed(given: Any) -> Any:
+def typed(given: Any) -> Any:
     """Converts text that spells a number or a boolean. YAML reads 3e-4 as text, and --set gives only text."""
     if isinstance(given, list):
-        return [_typed(each) for each in given]
+        return [typed(each) for each in given]
     if not isinstance(given, str):
         return given
     text = given.strip()

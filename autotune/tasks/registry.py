@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from autotune.core.errors import InputError, unknown
 from autotune.tasks.base import TaskAdapter
 
-OWN_LOOP = "trainable"
+OWN_LOOP, SCRIPT = "trainable", "script"
+"""A user's function that trains for a given time, and their script or function that has a length."""
 _SCRATCH = frozenset({"trainer", "from_scratch"})
 _PRETRAINED = frozenset({"trainer", "pretrained"})
 
@@ -47,7 +48,7 @@ LOOP = TaskKind("custom.loop:LoopTask", frozenset(), takes=())
 def kind_of(task: str, model: str | None) -> TaskKind:
     if task == "lm" and model is None:
         return DECODER
-    if task == OWN_LOOP:
+    if task in (OWN_LOOP, SCRIPT):
         return LOOP
     if ":" in task or task.endswith(".py"):
         return OWN

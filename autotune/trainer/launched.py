@@ -58,7 +58,7 @@ def train_launched(recipe_path: Path, out: Path, task: str | None = None) -> Eva
 def _task(recipe: Recipe, task: str | None) -> TaskAdapter:
     kind, data = kind_of(recipe.task, recipe.model.name), recipe.data
     if kind is LOOP:
-        raise InputError("This recipe is for your own loop. Run it with autotune.train(recipe, trainable=...).")
+        raise InputError("This recipe is for your own loop or script. Run it with `autotune train` or autotune.train.")
     devices = find_devices(None if recipe.layout.device == "cuda" else 0)
     seq_len = recipe.seq_len if recipe.seq_len > 1 else None
     request = TaskConfig(

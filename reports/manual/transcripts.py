@@ -19,7 +19,7 @@ from tests.manual.pages import BLOCK, PAGES
 from tests.support import ROOT
 
 _REPEATING = re.compile(r"^\[.*?\] (trial|fork|Training)\b")
-_KEPT = {"trial": (2, 1), "fork": (4, 1), "Training": (1, 1)}
+_KEPT = {"trial": (3, 3), "fork": (4, 1), "Training": (1, 1)}
 """How many lines of each kind are kept at the start and at the end of a run of them."""
 
 
@@ -53,7 +53,8 @@ def refresh(page: Path) -> None:
     text, pieces, position = page.read_text(), list[str](), 0
     with TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
-        (folder / "search_spaces").symlink_to(ROOT / "search_spaces")
+        for name in ("search_spaces", "trainer"):
+            (folder / name).symlink_to(ROOT / name)
         for block, following in pairwise(BLOCK.finditer(text)):
             if block["title"]:
                 (folder / block["title"]).write_text(block["text"])

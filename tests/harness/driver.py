@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ class Driver:
         self._earlier = 0.0
         self.process: subprocess.Popen[bytes] | None = None
 
-    def start(self, *more: object) -> None:
+    def start(self, *more: object, script: Sequence[object] = ()) -> None:
         command = [sys.executable, "-m", "autotune", *self.arguments, *more, "--out", self.folder, "--resume-if-exists"]
+        command += ["--", *script] if script else []
         with self.log.open("ab") as log:
             self._began = time.monotonic()
             self.process = subprocess.Popen(

@@ -28,6 +28,9 @@ def make_files(folder, corpus_folder):
             Image.fromarray(pixels).save(folder / f"photos/{name}/{number}.png")
     Image.fromarray(pixels).save(folder / "a.jpg")
     shutil.copyfile(folder / "photos/cat/0.png", folder / "b.png")
+    (folder / "fashion").mkdir()
+    for name, size in (("images-idx3", 16 + 12_100 * 784), ("labels-idx1", 8 + 12_100)):
+        (folder / f"fashion/train-{name}-ubyte.gz").write_bytes(gzip.compress(bytes(size)))
     write_sweep(folder / "sweep.csv")
     (folder / "ds_config.json").write_text('{"train_batch_size": "auto", "optimizer": {"type": "AdamW"}}')
 

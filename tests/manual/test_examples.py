@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import autotune
-from autotune.cli.main import build_app
+from autotune.cli.main import build_app, parse
 from autotune.cli.options import read_defaults
 from autotune.data.text.scan import survey
 from autotune.data.tokens.prepare import prepare
@@ -45,6 +45,7 @@ SMALLER_COMMANDS = {
 }
 SMALLER_PYTHON = {
     r'^(?=.*trainable=)(.*)budget="\w+"': r'\1budget="20s"',
+    'length="epochs=14"': 'length="epochs=14", set={"lr": 0.01}',
     r'budget="\d+h"': 'budget="1e9flops"',
     r"gpus=\d+": "cpus=1",
     '"seq_len": 2048': '"seq_len": 64',
@@ -63,6 +64,13 @@ def run_line(line):
         case ["AUTOTUNE_EXECUTOR=local", *words]:  # which is set already
             run_line(shlex.join(words))
         case ["autotune", "plan" | "fit" | "prepare", *_] as words:
+            build_app()(words[1:], exit_on_error=False)
+        case ["autotune", *words] if "--" in words:
+            at = words.index("--")
+            script = [sys.executable, *words[at + 2 :], "--data", "fashion", "--epochs=1"]
+            command, given = parse([*words[:at], "--no-search", "--", *script])
+            command(*given.args, **given.kwargs)
+        case ["autotune", "train", "runs/script", *_] as words:
             build_app()(words[1:], exit_on_error=False)
         case ["autotune", *words] | ["ray", "job", "submit", "--", "autotune", *words]:
             # Ray's job server asks cloud metadata addresses where it runs, so only the job itself is run.
@@ -93,6 +101,9 @@ def readers_own_names(wait):
         model[:] = [lr]
         wait(0.02)
 
+    def train_epoch(model, lr):
+        model[:] = [lr]
+
     world = World()
     return {
         "problem": world,
@@ -100,7 +111,9 @@ def readers_own_names(wait):
         "allowance": 10.0,
         "run": partial(world.run, random=np.random.default_rng(0)),
         "build": lambda params, dropout: [],
+        "load": lambda folder: [],
         "step": step,
+        "train_epoch": train_epoch,
         "save": lambda model, folder: (folder / "model.txt").write_text(str(model)),
         "accuracy": lambda model: 1 - sum(model),
     }

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from autotune.cli.output import JsonFlag, print_json
+from autotune.core.errors import InputError
 from autotune.core.units import format_count
 
 if TYPE_CHECKING:
@@ -18,18 +19,22 @@ def command(
     table: Path,
     /,
     *,
-    target: str,
+    target: str | None = None,
     vary: str = "lr,batch_tokens",
     search_budget: str = "25%",
     where: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
     columns: Annotated[list[str] | None, Parameter(consume_multiple=False)] = None,
+    length: str | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    budget: str | None = None,
     seed: int = 0,
     json: JsonFlag = False,
 ) -> None:
-    """Try the search on a finished sweep.
+    """Try the search on a finished sweep, or on a table of learning curves.
 
     The search buys rows outside the target's cell at 6 x params x tokens each, then chooses settings
-    for the target without having seen its losses.
+    for the target without having seen its losses. With --length, the search of scripts buys points of curves instead.
 
     Parameters
     ----------
@@ -45,9 +50,24 @@ def command(
         Use only rows with COLUMN=VALUE. Repeats.
     columns
         Which column holds what, as ROLE=NAME, such as loss=eval/ce. May repeat.
+    length
+        In a table of curves, CSV or Parquet, the column that holds the length, such as epoch.
+    maximize
+        The curves' metric. Every other column is a parameter.
+    minimize
+        The same, for a metric that is better when lower.
+    budget
+        For curves, the cost of so many whole runs: 4x.
     seed
         Seed of the search.
     """
+    if length or maximize or minimize or budget:
+        if target or where or columns or not (length and budget) or bool(maximize) == bool(minimize):
+            raise InputError("For curves, give --length, --budget, and --maximize or --minimize, but no --target.")
+        _replay_curves(table, length, maximize or minimize or "", bool(maximize), budget, seed, json)
+        return
+    if not target:
+        raise InputError("Give the --target of a sweep, such as 1.07B,20B, or the --length of a table of curves.")
     from autotune.api.replay import replay
     from autotune.scaling.runs import read_conditions
 
@@ -56,6 +76,19 @@ def command(
         print_json(_document(result))
     else:
         print("\n".join(_lines(result)))
+
+
+def _replay_curves(table: Path, length: str, metric: str, maximizes: bool, budget: str, seed: int, json: bool) -> None:
+    from autotune.api.replay import replay_table_of_curves
+
+    found = replay_table_of_curves(table, length, metric, maximizes, budget, seed)
+    if json:
+        print_json(vars(found))
+        return
+    print(f"Spent {found.spent:g} of {length} on {found.trials} trial(s).")
+    chosen = ", ".join(f"{name}={each}" for name, each in found.chosen.items())
+    print(f"Reached {found.reached:g} {metric}, with {chosen}.")
+    print(f"The table's best is {found.best:g}. The regret is {found.regret:.3f}.")
 
 
 def _document(result: "Replay") -> dict[str, object]:

@@ -45,6 +45,8 @@ def _rows(run: str, found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Devices", found["devices"]
     yield "Spent", " of ".join(describe_amount(budget[name], budget["unit"]) for name in ("spent", "total"))
     yield "Trials", f"{found['trials']} finished, {found['failed_trials']} failed"
+    if best := found["best"]:
+        yield "Best", f"{best['score']:.4g} {words} in {best['trial']}"
     if point and not is_over:
         kept = f"checkpoint at step {found['checkpoint_step']}" if found["checkpoint_step"] else "no checkpoint yet"
         loss = "not finite" if point["loss"] is None else f"{point['loss']:.4g}"

@@ -17,9 +17,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from autotune.core.errors import RunError
 from autotune.core.layout import Layout
 from autotune.executors.base import Deadline, DevicesChanged, Listener
+from autotune.executors.payload import pack
 from autotune.executors.ray.mailbox import Mailbox
 from autotune.executors.ray.nodes import NodeSet, Slot
-from autotune.executors.ray.payload import pack
 from autotune.executors.ray.worker import Worker
 from autotune.executors.ray.worker_group import WorkerGroup, poll
 from autotune.executors.timeouts import Timeouts

@@ -91,6 +91,11 @@ def tune_keeps_actors(count: int) -> Iterator[None]:
         yield
 
 
+def actor_of(trial: Any) -> Any:
+    """A scheduler can only stop a trial outright, and a script must first be given time to save."""
+    return trial.temporary_state.ray_actor
+
+
 def free_resources() -> dict[str, dict[str, float]]:
     """By node. The public function gives only the cluster's sum."""
     return dict(state.available_resources_per_node())

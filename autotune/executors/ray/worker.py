@@ -12,8 +12,8 @@ import psutil
 import ray
 
 from autotune.core.loading import collector_paused
+from autotune.executors.payload import unpack
 from autotune.executors.ray.heartbeat import Heartbeat
-from autotune.executors.ray.payload import unpack
 from autotune.executors.ray.worker_group import Rendezvous
 from autotune.executors.runner import Runner, device_environment, runner_for
 from autotune.hardware.devices import Devices

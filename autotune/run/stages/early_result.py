@@ -19,22 +19,32 @@ _USUAL_START_SECONDS, _TO_TRAIN_AND_CLOSE_SECONDS = 10.0, 7.0
 _LONGEST_UPLOAD = 600.0
 
 
+def ended_result(directory: RunDirectory, needs_model: bool = True) -> Result | None:
+    """The result of a run that has ended for good. If it failed, that is raised again."""
+    if not (earlier := directory.earlier) or not (folder := directory.folder):
+        return None
+    result = _last_result(folder, earlier.state.status)
+    if not result or (needs_model and result.status == "finished" and not (folder / "model").is_dir()):
+        return None
+    if sync := directory.storage_sync(with_data=False):
+        sync.start(1.0, Messages())
+        sync.catch_up(_LONGEST_UPLOAD)
+        sync.close(10.0)
+    if result.status != "failed":
+        return result
+    error = UnresumableError(result.error)
+    error.result = result  # type: ignore[attr-defined]
+    raise error
+
+
 def early_result(directory: RunDirectory) -> Result | None:
     """Returns None if the run has work to do."""
     if not (earlier := directory.earlier) or not (folder := directory.folder):
         return None
     state, has_model = earlier.state, (folder / "model").is_dir()
     read_space(directory.config.space)  # this registers the user's own techniques, which the recipe may name
-    if (result := _last_result(folder, state.status)) and (has_model or result.status != "finished"):
-        if sync := directory.storage_sync(with_data=False):
-            sync.start(1.0, Messages())
-            sync.catch_up(_LONGEST_UPLOAD)
-            sync.close(10.0)
-        if result.status != "failed":
-            return result
-        error = UnresumableError(result.error)
-        error.result = result  # type: ignore[attr-defined]
-        raise error
+    if result := ended_result(directory):
+        return result
 
     left = directory.seconds_left()
     start = (state.quickest_start or _USUAL_START_SECONDS) + _TO_TRAIN_AND_CLOSE_SECONDS

@@ -37,6 +37,10 @@ def check_machines(context: RunContext) -> None:
     for place, (room, workers) in context.executor.rooms(context.devices).items():
         check_room(place, room, workers, context.devices.kind)
     check_gpus(context.devices.gpus, context.messages)
+    check_slurm(context)
+
+
+def check_slurm(context: RunContext) -> None:
     limit, needed = slurm_seconds_left(), context.ledger.end - time.monotonic()
     if limit < needed:
         ends = f"Slurm ends this job in {format_duration(limit)}"

@@ -27,10 +27,11 @@ from autotune.space.reading import read_space
 
 FORMAT = 1
 INPUTS, CONFIG = "inputs", "inputs/orders.json"
-_PLACEMENT = ("gpus", "cpus", "hardware", "address", "storage", "quiet", "callbacks")
+_PLACEMENT: tuple[str, ...] = ("gpus", "cpus", "hardware", "address", "storage", "quiet", "callbacks")
+_PLACEMENT += ("gpus_per_trial", "cpus_per_trial", "working_folder")
 _NOT_SAVED = ("resume", "out", "resume_if_exists", "trust", "json")
 _COPIED = ("space", "hardware", "recipe", "deepspeed")
-_NAMED_BY_A_RETRY = ("task", "recipe", "data", "model", "tokenizer", "address", "storage")
+_NAMED_BY_A_RETRY = ("task", "recipe", "data", "model", "tokenizer", "address", "storage", "script", "working_folder")
 _OBJECT = "<a Python object>"
 
 
@@ -118,6 +119,7 @@ class SavedConfig:
         files = ", ".join(sorted({each.file for each in self.code.values()})) or "a file that it names"
         actions = {
             f"run code ({files}; copies are in {folder / INPUTS})": self.code or self._names_code,
+            f"run the command {self.config.script}": self.config.script,
             f"exchange data with {self.storage_uri}": self.storage_uri,
             f"put its data back from {restored_from}, at the paths that it had": restored_from,
             f"join the cluster at {self.config.address}": self.config.address,

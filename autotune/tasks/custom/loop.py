@@ -1,7 +1,7 @@
 """A user's own training loop as a task. Its tokens are slices of time, since nothing else is known of it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,9 +30,18 @@ class Allowance:
     seconds: float
     """For the whole call: training, scoring and saving."""
     folder: Path | None
-    """Where the final run saves its model."""
+    """Where to save. With no `length`, only the final run has one."""
     seed: int
     started: float = field(default_factory=time.monotonic)
+    length: int | float | None = None
+    """How far to train, in the unit that `tune` was given as its `length`."""
+    start: int | float = 0
+    """How far an earlier call has trained what is in the folder."""
+    on_report: Callable[[Any, Mapping[str, Any]], None] = field(default=lambda *_: None, repr=False)
+
+    def report(self, score: Any = None, /, **others: Any) -> None:
+        """Adds a point to the curve. If the search has given up on this call, it does not return."""
+        self.on_report(score, others)
 
     def spent(self) -> float:
         """The fraction of `seconds` that has passed."""
@@ -79,7 +88,7 @@ class LoopTask(TaskAdapter):
 
     @classmethod
     def load(cls, folder: Path, *_: Any, **__: Any) -> NoReturn:
-        raise InputError(f"Your own loop saved what is in {folder}, so load and score it with your own code.")
+        raise InputError(f"Your own loop or script saved what is in {folder}, so load and score it with your own code.")
 
     @classmethod
     def evaluate(cls, folder: Path, *_: Any, **__: Any) -> NoReturn:

@@ -62,7 +62,7 @@ def discard(paths: Sequence[Path], unless: Path) -> None:
 
 
 def prepare_data(payload: Path, tokens: float) -> None:
-    from autotune.executors.ray.payload import unpack
+    from autotune.executors.payload import unpack
 
     unpack(payload).stop_at(tokens)
 

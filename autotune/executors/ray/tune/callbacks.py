@@ -42,5 +42,5 @@ for _name in _HOOKS:
 
 def _plain(record: dict[str, Any]) -> dict[str, Any]:
     """Leaves out the objects that pass between the searcher and the trial."""
-    kept = {name: each for name, each in record.items() if name not in ("_job", "outcome")}
+    kept = {name: each for name, each in record.items() if name not in ("_job", "_fetched", "outcome")}
     return kept | ({"config": _plain(kept["config"])} if isinstance(kept.get("config"), dict) else {})

@@ -2,42 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
-import ray
 from ray import tune
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from autotune.core.messages import Messages
-from autotune.core.patching import environment
 from autotune.executors.base import Deadline
-from autotune.executors.ray.nodes import beside_driver
 from autotune.executors.ray.pool import Pool
-from autotune.executors.ray.ray_private import tune_forgets, tune_keeps_actors
 from autotune.executors.ray.tune.callbacks import SafeCallbacks
+from autotune.executors.ray.tune.settings import OwnGroups, quiet_tune
 from autotune.executors.ray.tune.trainable import TrialJob, TuneTrial
 from autotune.recipe.job import Outcome
 from autotune.search.trial import Trial, TrialSource
-
-TUNE_SETTINGS = {
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would turn Ctrl-C into a quiet early return
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
-    "TUNE_FORCE_TRIAL_CLEANUP_S": "2",  # a hung one would be waited for, for ten minutes
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-}
-_TRIALS_REMEMBERED = 100
-
-
-class _BesideTheDriver(tune.PlacementGroupFactory):
-    """A trial reads the driver's clock. After Ctrl-C Tune frees nothing, so the groups are remembered."""
-
-    made: ClassVar[list[Any]] = []
-
-    def to_placement_group(self) -> Any:
-        here = [{"ray.io/node-id": ray.get_runtime_context().get_node_id()}]
-        self.made.append(ray.util.placement_group(self.bundles, bundle_label_selector=here))
-        return self.made[-1]
 
 
 class ControllerSearcher(Searcher):
@@ -84,25 +61,11 @@ class ControllerSearcher(Searcher):
 def run_on_tune(controller: TrialSource, pool: Pool, callbacks: Sequence[object], messages: Messages) -> None:
     """Returns once the controller has stopped and every trial has been reported to it."""
     searcher = ConcurrencyLimiter(ControllerSearcher(controller, pool), pool.capacity)
-    try:
-        with (
-            environment(TUNE_SETTINGS),
-            tune_forgets(but_last=_TRIALS_REMEMBERED),
-            tune_keeps_actors(pool.capacity),
-        ):
-            tune.run(
-                TuneTrial,
-                search_alg=searcher,
-                num_samples=-1,
-                resources_per_trial=_BesideTheDriver([beside_driver()]),
-                reuse_actors=True,
-                storage_path=str(pool.scratch),  # the journal and the study are the record
-                name="tune",
-                trial_dirname_creator=lambda trial: str(trial.trial_id),  # not one made of all its settings
-                raise_on_failed_trial=False,
-                callbacks=[SafeCallbacks(callbacks, messages)] if callbacks else None,
-                verbose=0,
-            )
-    finally:
-        while _BesideTheDriver.made:
-            ray.util.remove_placement_group(_BesideTheDriver.made.pop())
+    with quiet_tune(pool.capacity, pool.scratch) as options:
+        tune.run(
+            TuneTrial,
+            search_alg=searcher,
+            resources_per_trial=OwnGroups.of({}, is_beside_driver=True),  # a trial reads the driver's clock
+            callbacks=[SafeCallbacks(callbacks, messages)] if callbacks else None,
+            **options,
+        )

@@ -148,7 +148,8 @@ class ForkSearch:
             context.checkpoints.remove(folder)
 
     def _end(self, reason: str) -> None:
-        from autotune.search.study import add_forks  # it loads Optuna
+        from autotune.search.studies.jobs import JobStudy  # it loads Optuna
+        from autotune.search.studies.log import STUDY
 
         context, policy = self._context, self._policy
         verdicts = [
@@ -164,7 +165,7 @@ class ForkSearch:
         rates, winner = [each.name for each in policy.rates], policy.winner.name if policy.winner else None
         rate = policy.rate / self._start.rate
         context.journal.append(ForksEnded(reason=reason, verdicts=verdicts, rates=rates, rate=rate, winner=winner))
-        add_forks(context.folder / "study.log", context.state, reason)
+        JobStudy(context.folder / STUDY, context.state, self._builder.space.ranges).catch_up(reason)
         finished = sum(job.score is not None for job in context.state.fork_jobs)
         context.messages.say(f"Search ended after {finished} fork(s). {reason}")
 

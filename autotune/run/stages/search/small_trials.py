@@ -16,8 +16,10 @@ from autotune.search.controller import Controller, SmallTrial
 from autotune.search.forecast import as_run
 from autotune.search.live_problem import LiveProblem
 from autotune.search.overfitting import overfitting_point
+from autotune.search.policy import ScalingPolicy
 from autotune.search.problem import Observation, Recommendation, Settings
-from autotune.search.study import open_study
+from autotune.search.studies.jobs import JobStudy
+from autotune.search.studies.log import STUDY
 from autotune.search.warm_start import PriorTrials
 from autotune.tasks.sizes import AnySize
 from autotune.techniques.stack import Stack
@@ -145,8 +147,10 @@ class Search:
 
     def _open_study(self) -> None:
         context = self._context
-        (context.folder / "study.log").unlink(missing_ok=True)  # it is written again from the journal's trials
-        self.policy = open_study(self._problem, context.folder / "study.log", self.builder.seed)
+        choices = {each.name: tuple(option.value for option in each.options) for each in self._problem.choices}
+        self._domains = choices | self.builder.space.ranges
+        self._study = JobStudy(context.folder / STUDY, context.state, self._domains)
+        self.policy = ScalingPolicy(self._problem, self.builder.seed)
         self.controller = Controller(
             self.policy,
             self._problem,
@@ -182,6 +186,7 @@ class Search:
         self._context.executor.share_devices(1)
         controller.require_a_success()
         self._context.journal.append(SearchEnded())
+        JobStudy(self._context.folder / STUDY, self._context.state, self._domains).catch_up(controller.stop_reason)
         if refusals:
             first = refusals[0].splitlines()
             self._messages.note(
@@ -206,6 +211,7 @@ class Search:
     def _show(self, trial: SmallTrial, outcome: Outcome) -> None:
         controller, metric, panel = self.controller, self.builder.task.metric, self._context.panel
         self._context.require_ownership()
+        self._study.catch_up()
         score, about = outcome.scores.get("subset"), self._describe(trial)
         self._messages.detail(describe_trial(trial.name, about, score, outcome.status, outcome.error, metric))
         if score is None:

@@ -1,11 +1,11 @@
-"""Carries a run's task, and the user's code behind it, from the driver to the workers."""
+"""Carries a run's task or function, and the user's code behind it, from the driver to the workers."""
 
 import os
 import pickle
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import cloudpickle
 
@@ -13,11 +13,10 @@ from autotune.core.errors import InputError
 from autotune.io.files import replacing
 from autotune.io.kept_code import install
 from autotune.io.user_code import users_modules
-from autotune.tasks.base import TaskAdapter
 from autotune.techniques.catalogue import CATALOGUE, OWN, register
 
 
-def pack(task: TaskAdapter, file: Path) -> None:
+def pack(task: object, file: Path) -> None:
     """With the code as it is now, so that a worker which starts hours later does not load an edit."""
     with replacing(file) as partial, partial.open("wb") as stream:
         pickle.dump((sys.path, Path.cwd(), users_modules()), stream)
@@ -30,7 +29,7 @@ def pack(task: TaskAdapter, file: Path) -> None:
             ) from error
 
 
-def unpack(file: Path) -> TaskAdapter:
+def unpack(file: Path) -> Any:
     with file.open("rb") as stream:
         paths, folder, code = pickle.load(stream)
         sys.path += [each for each in paths if each not in sys.path]
@@ -40,4 +39,4 @@ def unpack(file: Path) -> TaskAdapter:
         task, techniques = pickle.load(stream)
     for entry in techniques:
         register(entry)
-    return cast(TaskAdapter, task)
+    return task

@@ -1,0 +1,1 @@
+"""The search of a user's script, which gives more training to the trials whose learning curves promise most."""

@@ -1,0 +1,215 @@
+"""Decides what to train next: new settings for a short while, or a promising trial for longer. It reads no clock."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Protocol
+
+import numpy as np
+from scipy.stats import qmc
+
+from autotune.core.errors import InputError
+from autotune.journal.calls import CUT_SHORT, CallHistory, CallRecord
+from autotune.search.curves.cube import Floats, UnitCube
+from autotune.search.curves.outlook import Outlook, improvement
+from autotune.search.curves.stopping import is_hopeless
+from autotune.search.curves.timing import CallTiming
+from autotune.space.script_space import ScriptSpace
+from autotune.space.values import Value
+
+_GROWTHS = (2, 4)
+"""A trial's next call is so many times as long as its last, or else a whole run."""
+_LEAST_LAST_STEP = 1.4
+_FIRST_SHARE = 1 / 16
+_RANDOM, _LOCAL, _LEADERS, _STEPS, _SHORTLISTED = 300, 300, 5, (0.05, 0.2), 30
+_FIRST_TRIALS, _FIRST_PER_PARAMETER, _MOST_FIRST_TRIALS = 3, 0.3, 12
+_MOST_DRAWS = 2000
+_MOST_FOR_THE_LAST_RUN = 0.5
+_MOST_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class CallProposal:
+    trial: int
+    settings: dict[str, Value]
+    length: int | float
+    reason: str
+    seconds: float = math.inf
+    """How long it is expected to take."""
+
+
+class CallPolicy(Protocol):
+    def ask(self, left: float) -> CallProposal | None:
+        """`left` is the time to the deadline. With None, nothing is worth starting until another call has ended."""
+
+    def is_hopeless(self, call: CallRecord) -> bool: ...
+
+
+class GivenCalls:
+    """Runs one trial for these lengths in turn, and searches nothing."""
+
+    def __init__(self, history: CallHistory, settings: dict[str, Value], lengths: Sequence[int | float]) -> None:
+        self._history, self._settings, self._lengths = history, settings, lengths
+
+    def ask(self, left: float) -> CallProposal | None:
+        history = self._history
+        if history.running or (history.calls and not may_go_on(history, 0)):
+            return None
+        length = next((each for each in self._lengths if each > history.reached(0)), None)
+        return None if length is None else CallProposal(0, self._settings, length, "Its settings were given.")
+
+    def is_hopeless(self, call: CallRecord) -> bool:
+        return False
+
+
+def may_go_on(history: CallHistory, trial: int) -> bool:
+    """A call that found its folder in use, and crashed for that, is tried again in an empty one."""
+    *_, last = calls = history.trials[trial]
+    was_refused = last.status == "crashed" and (last.start or last.is_retry) and not last.readings
+    is_spared = last.status in CUT_SHORT and sum(each.status == "lost" for each in calls) <= _MOST_RETRIES
+    return bool(last.status == "finished" or is_spared or was_refused)
+
+
+class CurvePolicy:
+    """Freeze-thaw Bayesian optimisation, which keeps time back to train its leader to the end."""
+
+    def __init__(
+        self, history: CallHistory, space: ScriptSpace, seed: int, margin: float = 1.0, shortens: bool = True
+    ) -> None:
+        """A call is planned to take `margin` times its predicted seconds. Unless it `shortens`, each is a whole run."""
+        self._history, self._space, self._length = history, space, history.goal.length
+        self._margin, self._shortens = margin, shortens and bool(space.searched)
+        self._cube, self._random = UnitCube(space), np.random.default_rng([seed, len(history.calls)])
+        self._spread = qmc.Sobol(max(1, self._cube.dimensions), seed=self._random)
+        self._outlook = Outlook(history, self._cube)
+        self._whole, length = 0.0, self._length
+        short = length.at_most(max(length.least, _FIRST_SHARE * length.full + 0.5 * isinstance(length.full, int)))
+        self._first_length = short if self._shortens else length.full
+
+    def is_hopeless(self, call: CallRecord) -> bool:
+        return is_hopeless(self._history, call)
+
+    def ask(self, left: float) -> CallProposal | None:
+        history, length = self._history, self._length
+        self._whole = max(self._whole, left)
+        if not history.finished:
+            return self._first()
+        self._outlook.update()
+        timing = CallTiming(history, self._cube, self._outlook.point_of)
+        paused = [each for each in history.trials if may_go_on(history, each) and history.reached(each) < length.full]
+        leader = self._last_run(paused, timing, left)
+        return self._next(paused, timing, left, leader) or leader
+
+    def _first(self) -> CallProposal | None:
+        """For as long as nothing is known of time or scores."""
+        history, length = self._history, self._first_length
+        for trial in (each for each in history.trials if not history.reached(each) and may_go_on(history, each)):
+            return CallProposal(trial, history.trials[trial][0].settings, length, "Tries again after a fault.")
+        settings = self._untried(self._spread_out())
+        if settings is None and not history.trials:
+            raise InputError("No settings were found that satisfy the space's constraints. Loosen them.")
+        reason = "Tries settings far from the others." if history.trials else "Tries the space's starting point."
+        return None if settings is None else CallProposal(len(history.trials), settings, length, reason)
+
+    def _spread_out(self) -> Iterator[Floats]:
+        yield self._cube.point(self._space.start)
+        for _ in range(_MOST_DRAWS):
+            yield self._spread.random()[0, : self._cube.dimensions]
+
+    def _untried(self, points: Iterator[Floats]) -> dict[str, Value] | None:
+        tried = {frozenset(calls[0].settings.items()) for calls in self._history.trials.values()}
+        drawn = (each for each in map(self._cube.settings, points) if each is not None)
+        return next((each for each in drawn if frozenset(each.items()) not in tried), None)
+
+    def _kept(self, trial: int) -> float:
+        """The length that need not be trained again."""
+        history = self._history
+        if not history.resumes or trial not in history.trials:
+            return 0.0
+        points = history.points(last) if (last := history.trials[trial][-1]).status == "interrupted" else []
+        return max(history.reached(trial), points[-1][0] if points else 0.0)
+
+    def _longest(self, timing: CallTiming, pace: float, kept: float, seconds: float) -> int | float:
+        return self._length.at_most(max(0.0, kept + (seconds / self._margin - timing.overhead) / pace))
+
+    def _points(self, trials: Sequence[int]) -> Floats:
+        return np.array([*map(self._outlook.point_of, trials)]).reshape(len(trials), self._cube.dimensions)
+
+    def _last_run(self, paused: list[int], timing: CallTiming, left: float) -> CallProposal | None:
+        """What to run if there were time for only one more call."""
+        history, seconds = self._history, min(left, _MOST_FOR_THE_LAST_RUN * self._whole)
+        paces = timing.paces(self._points(paused), paused)
+        longest = {
+            trial: (length, pace)
+            for trial, pace in zip(paused, paces, strict=True)
+            if (length := self._longest(timing, pace, self._kept(trial), seconds)) > history.reached(trial)
+            and length >= self._length.least
+        }
+        if not longest:
+            return None
+        trials = list(longest)
+        seen = self._outlook.of(self._points(trials), np.array([each for each, _ in longest.values()]), trials)
+        gains = seen.allowed * improvement(seen.mean - self._outlook.best, seen.deviation)
+        length, pace = longest[trial := trials[int(gains.argmax())]]
+        reason = "It promises most, and is trained for as long as the deadline allows."
+        cost = timing.overhead + pace * (length - self._kept(trial))
+        return CallProposal(trial, history.trials[trial][0].settings, length, reason, cost)
+
+    def _candidates(self) -> Floats:
+        """Random points, and points near the best trials that differ from them in a few parameters."""
+        history, random, width = self._history, self._random, self._cube.dimensions
+        leaders = list(dict.fromkeys(each.trial for each in history.ranked(history.finished) or history.finished))
+        near = self._points(leaders[:_LEADERS])
+        near = near[random.integers(len(near), size=_LOCAL)]
+        near = np.where(np.isnan(near), random.random(near.shape), near)
+        steps = random.normal(size=near.shape) * random.choice(_STEPS, (_LOCAL, 1))
+        near += steps * (random.random(near.shape) < max(0.5 if width <= 20 else 10 / width, 1 / max(1, width)))
+        return np.vstack([random.random((_RANDOM, width)), np.clip(near, 0, 1)])
+
+    def _next(
+        self, paused: list[int], timing: CallTiming, left: float, leader: CallProposal | None
+    ) -> CallProposal | None:
+        """The call with the largest knowledge gradient for its cost, of those that leave time for the `leader`."""
+        history, length, outlook = self._history, self._length, self._outlook
+        spare = left / self._margin - (leader.seconds if leader else 0.0)
+        if len(history.trials) < min(_MOST_FIRST_TRIALS, _FIRST_TRIALS + _FIRST_PER_PARAMETER * self._cube.dimensions):
+            is_cheap = timing.overhead + timing.usual_pace * self._first_length <= spare / 4
+            if is_cheap and (proposal := self._first()):
+                return replace(proposal, seconds=timing.overhead + timing.usual_pace * proposal.length)
+        points = np.vstack([self._points(paused), self._candidates()])
+        trials = np.array(paused + [-1] * (len(points) - len(paused)))
+        paces, kept = timing.paces(points, [*trials]), np.array([*map(self._kept, trials)])
+        seconds = min(left, _MOST_FOR_THE_LAST_RUN * self._whole) / self._margin
+        ends = np.clip(kept + (seconds - timing.overhead) / paces, length.least, length.full)
+        seen = outlook.of(points, ends, [*trials])
+        # The score to beat is the best that is already there, or that the last run is expected to give.
+        bar = max([outlook.best, *seen.mean[(trials >= 0) & (seen.allowed > 0.5)]])
+        order = np.argsort(-seen.allowed * improvement(seen.mean - bar, seen.deviation))
+        new = (at for at in order if trials[at] < 0 and self._untried(iter([points[at]])) is not None)
+        listed = [*order[trials[order] >= 0][:_SHORTLISTED], *islice(new, _SHORTLISTED)]
+        options = [(at, each) for at in listed for each in self._lengths(trials[at], ends[at])]
+        if not options:
+            return None
+        rows, lengths = map(np.array, zip(*options, strict=True))
+        costs = timing.overhead + paces[rows] * (lengths - kept[rows])
+        revisions = outlook.revisions(points[rows], ends[rows], lengths, [*trials[rows]])
+        gains = seen.allowed[rows] * improvement(seen.mean[rows] - bar, revisions)
+        merits = np.where(costs <= spare, gains / costs, -1.0)
+        (at, chosen), cost = options[best := int(merits.argmax())], float(costs[best])
+        if cost > spare:
+            return None
+        if (trial := int(trials[at])) >= 0:
+            reason = "Its curve promises most for the cost of going on."
+            return CallProposal(trial, history.trials[trial][0].settings, chosen, reason, cost)
+        settings = self._cube.settings(points[at]) or {}
+        return CallProposal(len(history.trials), settings, chosen, "These settings promise most for their cost.", cost)
+
+    def _lengths(self, trial: int, end: float) -> list[int | float]:
+        """Those that a trial's next call may have, up to the `end` that there is time for."""
+        reached, length = self._history.reached(trial), self._length
+        first = [self._first_length] * (not reached)
+        steps = first + [each * (reached or self._first_length) for each in _GROWTHS] if self._shortens else []
+        # A last step that is small would cost a start-up for little.
+        lengths = {length.at_most(each) for each in (end, *(each for each in steps if _LEAST_LAST_STEP * each < end))}
+        return sorted(each for each in lengths if each > reached)

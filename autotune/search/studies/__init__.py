@@ -1,0 +1,1 @@
+"""A run's trials as an Optuna study, in the user's own metric."""
