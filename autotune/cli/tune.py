@@ -45,7 +45,6 @@ class TuneOptions(TypedDict, total=False):
     require: Annotated[Sequence[str], Parameter(help="A limit on another reading: 'latency_ms < 20'. Repeats.")]
     gpus_per_trial: Annotated[float, Parameter(help="The GPUs for each trial of your script. Default: one.")]
     cpus_per_trial: Annotated[int, Parameter(help="The cores for each trial of your script.")]
-    script: Annotated[Sequence[str], Parameter(parse=False)]
     out: options.Out
     seed: options.Seed
     quiet: options.Quiet
