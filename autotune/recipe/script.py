@@ -1,5 +1,6 @@
 """The part of a recipe that says how a user's own script or function is run."""
 
+import math
 import shlex
 from collections.abc import Mapping
 
@@ -31,6 +32,6 @@ class ScriptRun(BaseModel):
 
     def lines(self, parameters: Mapping[str, Value], seed: int, out: object) -> list[str]:
         """The commands as a shell would take them, writing to the folder `out`."""
-        values = {SEED: seed, GPUS: -int(-self.gpus // 1), PORT: 29500, **parameters, OUT: out}
+        values = {SEED: seed, GPUS: math.ceil(self.gpus) or 1, PORT: 29500, **parameters, OUT: out}
         each = [{self.length: length} for length in self.lengths] or [{}]
         return [shlex.join(fill(self.command, values | length)) for length in each if self.command]

@@ -28,6 +28,14 @@ def check(command: Sequence[str], needed: Collection[str], others: Collection[st
         raise InputError(f"The command never uses {unused[0]}. Put {{{unused[0]}}} in its arguments, or drop it.")
 
 
+def check_conditional(command: Sequence[str], names: Collection[str]) -> None:
+    """`fill` leaves out the whole argument of such a parameter."""
+    for argument in command:
+        used = placeholders([argument])
+        if (found := used.intersection(names)) and (len(used) > 1 or len(argument.split()) > 1):
+            raise InputError(f"{min(found)} has a condition, so it needs an argument of its own. Split {argument!r}.")
+
+
 def with_own_port(command: Sequence[str]) -> list[str]:
     """Trials that run side by side would otherwise all meet at the launcher's default port."""
     words, program = list(command), Path(command[0]).name

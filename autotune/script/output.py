@@ -9,12 +9,15 @@ from collections.abc import Iterator, Sequence
 from autotune.core.errors import InputError
 from autotune.core.units import NUMBER
 
-_VALUE = rf"[-+]?(?:{NUMBER}|nan\b|inf(?:inity)?\b)"
+_VALUE = rf"[-+]?(?:[1-9]\d?\d?(?:,\d\d\d)+(?:\.\d+)?\b|{NUMBER}|nan\b|inf(?:inity)?\b)"
 # What may stand between a name and its value in plain text, JSON, a Python dict, or a printed tensor.
 _BETWEEN = r"""["']?\s*[=:]\s*["'\[]?(?:(?:tensor|np\.float\d+)\(\[?)?"""
 _FRACTION = r"(?:\s?/\s?(?P<whole>\d+)\b(?![./]\d))?"
-_SPLITS = {"val": "validation", "valid": "validation", "validation": "validation", "dev": "validation", "test": "test"}
-_OTHER_READINGS = ("train", "training", "best", "max", "min")
+_SPLITS = {"train": "training", "test": "test"} | dict.fromkeys(("val", "dev", "eval"), "validation")
+_SPLIT = re.compile(r"\b(train|val|dev|eval|test)(?:ing|id|idation|uation)?\b", re.IGNORECASE)
+_ANOTHER_READING = re.compile(
+    r"\b(?:train(?:ing)?|(?:best|max|min)(?: (?:val\w*|dev|eval|test))?)\W{1,6}$", re.IGNORECASE
+)
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _PROGRESS_BAR = re.compile(r"it/s|s/it|[km]?s/step")
 _LONGEST_LINE, _REMEMBERED, _SHOWN, _LONGEST_SHOWN = 20_000, 300, 6, 200
@@ -35,7 +38,7 @@ def name_of(metric: str) -> str:
 def pattern_for(metric: str) -> re.Pattern[str]:
     """The value is the first group. A name matches in any case, but not as part of a longer one."""
     if not is_pattern(metric):
-        name = r"\s+".join(map(re.escape, metric.split()))
+        name = r"\W+".join(map(re.escape, metric.split()))
         return re.compile(rf"(?<![\w/-])(?<!\w\.){name}{_BETWEEN}({_VALUE}){_FRACTION}", re.IGNORECASE)
     try:
         pattern = re.compile(metric)
@@ -60,27 +63,34 @@ class OutputReader:
             return
         self._lines.append(line)
         for name, pattern in self._patterns.items():
+            end = 0
             for match in pattern.finditer(line):
+                before, end = line[end : match.start()], match.end()
                 # A progress bar draws its last reading again and again.
                 is_redrawn = _PROGRESS_BAR.search(line) and self._last.get(name) == match[1]
-                if not is_redrawn and self._is_meant(name, match) and (value := _value(match)) is not None:
+                if not is_redrawn and self._is_meant(name, before, line) and (value := _value(match)) is not None:
                     self._last[name] = match[1]
                     yield name, value
 
-    def _is_meant(self, name: str, match: re.Match[str]) -> bool:
-        """`accuracy` does not mean `train accuracy`."""
-        if is_pattern(name) or not (before := re.search(r"(\w+) $", match.string[: match.start()][-20:])):
+    def _is_meant(self, name: str, before: str, line: str) -> bool:
+        """`accuracy` does not mean `train accuracy`. A split that is named further back only shows an ambiguity."""
+        if is_pattern(name):
             return True
-        if split := _SPLITS.get(before[1].lower()):
-            self._splits[name][split] = f"{before[1]} {name}"
-        return before[1].lower() not in _OTHER_READINGS
+        if _ANOTHER_READING.search(before[-40:]):
+            return False
+        if not _SPLIT.search(name.replace("_", " ")) and (named := _SPLIT.findall(before)):
+            self._splits[name][_SPLITS[named[-1].lower()]] = line[:_LONGEST_SHOWN]
+        return True
 
     @property
     def ambiguity(self) -> str | None:
-        for name, spellings in self._splits.items():
-            if len(spellings) > 1:
-                both = " and ".join(map(repr, spellings.values()))
-                return f"The script prints both {both}. Give one of them in place of {name!r}."
+        for name, lines in self._splits.items():
+            if len(lines) > 1:
+                shown = "".join(f"\n    {each}" for each in lines.values())
+                return (
+                    f"The script prints {name!r} for both {' and '.join(lines)}:{shown}\nSay which with more words, as "
+                    f"in 'val {name}', or with a regular expression such as 'Validation.*{name}: ([\\d.]+)'."
+                )
         return None
 
     def last_lines(self) -> list[str]:
@@ -101,7 +111,7 @@ class OutputReader:
 
 def _value(match: re.Match[str]) -> float | None:
     try:
-        value = float(match[1])
+        value = float(match[1].replace(",", "") if match.re.groups > 1 else match[1])
     except (TypeError, ValueError):
         return None
     if whole := match.re.groups > 1 and match["whole"]:

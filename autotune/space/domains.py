@@ -1,6 +1,7 @@
 """What a setting may be: one value, a list, or a range; from YAML, Optuna or Ray Tune."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,6 +91,17 @@ def number(given: object) -> float | None:
         return -parse_count(text[1:]) if text.startswith("-") else parse_count(text)
     except ValueError:
         return None
+
+
+def unquoted(given: Any) -> Any:
+    """YAML reads 3e-4 as text. Any other text stays as it is written, as a version such as "3.10" must."""
+    if isinstance(given, list):
+        return [*map(unquoted, given)]
+    return (
+        float(given)
+        if isinstance(given, str) and re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d\d?", given) and number(given) is not None
+        else given
+    )
 
 
 def _read_range(name: str, given: Mapping[str, Any]) -> Domain:

@@ -12,7 +12,7 @@ from autotune.core.expressions import Expression
 from autotune.io.user_code import import_object, split_reference
 from autotune.io.yamlfile import Document
 from autotune.script.command import NAME, OUT
-from autotune.space.domains import RANGE_KEYS, Domain, Range, read_domain
+from autotune.space.domains import RANGE_KEYS, Domain, Range, read_domain, unquoted
 from autotune.space.reading import Assignments, SpaceLike, typed
 from autotune.space.space import Space, Test
 from autotune.space.values import Settings, Value
@@ -101,14 +101,14 @@ def _read_given(given: SpaceLike | None) -> ScriptSpace:
 
 
 def _from_mapping(given: Mapping[str, Any]) -> ScriptSpace:
-    if is_sweep(given):
-        sweep = read_sweep(given)
-        return ScriptSpace(sweep.domains, sweep=sweep)
     values = dict(given)
     tests = Space(conditions=values.pop("conditions", None), constraints=values.pop("constraints", None) or ())
+    if is_sweep(given):
+        sweep = read_sweep(given)
+        return ScriptSpace(sweep.domains, tests.conditions, tests.constraints, sweep)
     if isinstance(values.get("parameters", ()), Mapping | None):
         values |= values.pop("parameters") or {}
-    domains = {name: read_domain(name, typed(each)) for name, each in _flattened(values).items()}
+    domains = {name: read_domain(name, unquoted(each)) for name, each in _flattened(values).items()}
     return ScriptSpace(domains, tests.conditions, tests.constraints)
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autotune.core.errors import InputError, unknown
-from autotune.space.domains import Domain, number, read_domain
-from autotune.space.reading import typed
+from autotune.space.domains import Domain, number, read_domain, unquoted
 
 _OWN_KEYS = ("method", "program", "metric", "early_terminate")
 _SPECIFIERS = ("value", "values", "distribution", "min", "max")
@@ -73,7 +72,7 @@ def _domains(parameters: Any, prefix: str = "") -> Iterator[tuple[str, Domain]]:
 
 
 def _argument(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list | dict) else "None" if value is None else typed(value)
+    return json.dumps(value) if isinstance(value, list | dict) else "None" if value is None else unquoted(value)
 
 
 def _range(name: str, given: Mapping[str, Any]) -> dict[str, Any]:

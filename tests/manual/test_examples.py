@@ -111,7 +111,7 @@ def readers_own_names(wait):
         "allowance": 10.0,
         "run": partial(world.run, random=np.random.default_rng(0)),
         "build": lambda params, dropout: [],
-        "load": lambda folder: [],
+        "load": lambda folder: None,
         "step": step,
         "train_epoch": train_epoch,
         "save": lambda model, folder: (folder / "model.txt").write_text(str(model)),

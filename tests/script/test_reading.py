@@ -24,6 +24,10 @@ def values(metric, text):
         ("accuracy", "Test set: Average loss: 0.0264, Accuracy: 9912/10000 (99%)", [0.9912]),
         ("Average loss", "Train Epoch: 1 Loss: 2.3\nTest set: Average loss: 0.0264", [0.0264]),
         ("accuracy", "train_accuracy=1 train/accuracy=1 train.accuracy=1 Train accuracy: 1 best accuracy: 1", []),
+        ("acc", "[train] acc=1\nTrain:  acc: 1\nBest val acc: 1\n[val] acc=0.8", [0.8]),
+        ("loss", '{"val": {"loss": 0.4}, "train": {"loss": 0.1}}', [0.4]),
+        ("val acc", "[val] acc=0.8\n[test] acc=0.7", [0.8]),
+        ("ppl", "ppl: 1,234.5, lr: 1\nppl: 12, 345", [1234.5, 12]),
         ("val/acc", "\x1b[32mval/acc\x1b[0m: 93.5% val/acc_top5: 99", [93.5]),
         ("loss", "loss: tensor(0.5, grad_fn=<Mean>)\nloss=np.float32(-0.25)\nloss=-inf", [0.5, -0.25, -math.inf]),
         ("acc(top1)", "acc(top1): 0.7", [0.7]),
@@ -41,8 +45,8 @@ def test_a_name_that_could_be_the_test_score_is_called_ambiguous():
     reader = OutputReader(["accuracy"])
     assert len([*reader.read("val accuracy: 0.8")]) == 1
     assert reader.ambiguity is None
-    assert len([*reader.read("Test accuracy: 0.7")]) == 1
-    assert "'val accuracy' and 'Test accuracy'" in reader.ambiguity
+    assert len([*reader.read("Test set: Average loss: 0.2, Accuracy: 7/10")]) == 1
+    assert "both validation and test" in reader.ambiguity
 
 
 def test_the_nearest_lines_hold_one_of_each_kind():

@@ -66,7 +66,7 @@ def test_train_and_the_printed_commands_make_the_model_again(tuned, tmp_path):
     (tmp_path / "OUT").mkdir()
     subprocess.run(" && ".join(tuned.commands), shell=True, cwd=tmp_path, check=True)
     assert json.loads((tmp_path / "OUT/model.json").read_text()) == saved(tuned)
-    longer = autotune.train(tuned.recipe, set=["epochs=12", "lr=0.1"], out=tmp_path / "longer", quiet=True)
+    longer = autotune.train(tuned.recipe, set=["epochs=0.012k", "lr=0.1"], out=tmp_path / "longer", quiet=True)
     assert (saved(longer)["epoch"], saved(longer)["lr"]) == (12, 0.1)
 
 
@@ -106,6 +106,7 @@ def test_a_model_that_more_training_makes_worse_is_not_lost(tmp_path):
     result = tune(tmp_path, "--mode", "overfit", space={"lr": [0.01, 0.1]})
     assert read_state(result.folder).calls.reached(0) > 1
     assert (result.validation, saved(result)["epoch"], result.recipe.script.lengths) == (0.95, 1, (1,))
+    assert result.study.best_value == 0.95
 
 
 def test_whole_runs_are_stopped_on_their_curves_with_time_to_save(tmp_path):
@@ -147,6 +148,13 @@ def test_a_script_that_always_crashes_shows_why(tmp_path):
         tune(tmp_path, "--typo", space={"lr": {"low": 1e-4, "high": 1.0}})
 
 
+def test_a_script_that_cannot_save_ends_the_run_early_and_is_no_result(tmp_path):
+    command = [sys.executable, "-c", "print('accuracy={lr}'); open('{out}', 'w')"]
+    with pytest.raises(autotune.RunError, match=r"(?s)IsADirectoryError.*is a folder") as caught:
+        tune(tmp_path, command=command, space={"lr": {"low": 0.1, "high": 1.0}})
+    assert (caught.value.result.validation, caught.value.result.failed_trials < 10) == (None, True)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -160,6 +168,7 @@ def test_a_script_that_always_crashes_shows_why(tmp_path):
         ({"space": {"lr": RATES, "gamma": [1, 2]}}, "never uses gamma"),
         ({"command": ["no-such-program", "{lr}"]}, "Cannot find the program"),
         ({"command": ["python train.py {lr}"]}, "a word of its own"),
+        ({"command": ["sh", "-c", "x {lr}"], "space": {"lr": [1, 2], "conditions": {"lr": "lr > 1"}}}, "of its own"),
         ({"sampler": optuna.samplers.TPESampler}, "an instance"),
     ],
 )
@@ -193,11 +202,11 @@ def test_a_function_reports_resumes_and_imports_once(tmp_path):
         import os
 
         checkpoint = allowance.folder / "epoch"
-        assert allowance.start == (int(checkpoint.read_text()) if checkpoint.exists() else 0)
+        done = int(checkpoint.read_text()) if checkpoint.exists() else 0
         assert scale.final == (settings["epochs"] == allowance.length == 9)
         if settings["lr"] == 1e-4:
             raise ValueError("Too slow.")
-        for epoch in range(allowance.start + 1, allowance.length + 1):
+        for epoch in range(done + 1, allowance.length + 1):
             time.sleep(0.02)
             checkpoint.write_text(str(epoch))
             print("loss: 99")

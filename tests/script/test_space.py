@@ -51,6 +51,11 @@ def test_a_wandb_sweep_is_read_as_it_is(tmp_path):
     assert space.sweep.command(["dropout"]) == ["python", "train.py", "--dropout={dropout}"]
 
 
+def test_text_stays_text_and_a_sweep_may_have_constraints(tmp_path):
+    space = read(tmp_path, 'parameters: {a: {values: ["3.10", "007", 3e-4]}, b: {min: 0, max: 9}}\nconstraints: b > 7')
+    assert (space.domains["a"], space.realise({"b": 7})) == (("3.10", "007", 3e-4), None)
+
+
 def test_every_name_is_the_scripts_own_wherever_it_stands(tmp_path):
     text = "optimizer: [Adam, lbfgs]\nmodel: {LR: {low: 1e-4, high: 1}}\nparameters:\n  size: [1, 2]\n  method: a\n"
     expected = {"optimizer": ("Adam", "lbfgs"), "model.LR": Range(1e-4, 1, log=True), "size": 2, "method": "a"}

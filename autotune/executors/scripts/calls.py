@@ -34,8 +34,6 @@ class Call:
     name: str
     settings: Settings
     """With the length, under its own name."""
-    start: float
-    """The length that its folder has been trained for."""
     folder: Path
     log: Path
     seconds: float

@@ -38,7 +38,7 @@ def _run(function: Trainable, program: Program, call: Call, is_told_to_stop: thr
     length, params = call.settings.get(goal.length.name), call.settings.get("params")
     assert not isinstance(length, str)
     scale = Scale(params if isinstance(params, int) else None, final=length in (None, goal.length.full))
-    allowance = Allowance(call.seconds, call.folder, program.seed, length=length, start=call.start, on_report=report)
+    allowance = Allowance(call.seconds, call.folder, program.seed, length=length, on_report=report)
     returned = function(dict(call.settings), scale, allowance)
     given = returned if isinstance(returned, Mapping) else {goal.metric: returned}
     last = {goal.metric if name == "validation" else name: each for name, each in given.items() if each is not None}

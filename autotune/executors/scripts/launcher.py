@@ -53,7 +53,7 @@ class Launcher:
         self._reader, self._seen = OutputReader(self._names), set[str]()
         self._began, self._is_running, self._killed_at = time.monotonic(), True, None
         self._log, port = Appender(call.log), _free_port()
-        values = {SEED: program.seed, GPUS: math.ceil(program.gpus), PORT: port, **call.settings, OUT: call.folder}
+        values = {SEED: program.seed, GPUS: math.ceil(program.gpus) or 1, PORT: port, **call.settings, OUT: call.folder}
         command = [*_HOST, str(program.payload)] if program.payload else fill(with_own_port(program.command), values)
         try:
             for folder in (call.folder, call.log.parent):

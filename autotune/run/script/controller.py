@@ -106,7 +106,7 @@ class CallController:
         self._running[record.name] = _Running(record, proposal.seconds)
         length = {history.goal.length.name: record.length} if history.goal.length.name else {}
         log = context.logs / f"{record.name}.log"
-        return Call(record.name, record.settings | length, record.start, folder, log, self._left)
+        return Call(record.name, record.settings | length, folder, log, self._left)
 
     def report(self, name: str, update: Update) -> None:
         running, goal = self._running[name], self._history.goal
@@ -179,11 +179,16 @@ class CallController:
         if is_first and not ended.was_stopped and not ended.status and ended.nearest_lines:
             self.failure = self.failure or self._missing(record, ended)
         self._record(running, status, ended.seconds, error)
-        crashes = [each for each in self._history.calls if each.status == "crashed"]
-        if len(crashes) >= _MOST_FIRST_CRASHES and not any(each.readings for each in self._history.calls):
-            self.failure = self.failure or RunError(
-                f"The first trials all failed. Of {crashes[0].name}: {crashes[0].error}"
-            )
+        self.failure = self.failure or self._endless_crashes()
+
+    def _endless_crashes(self) -> RunError | None:
+        """A script that gets as far as a reading has more chances, as its settings may be at fault."""
+        calls = self._history.calls
+        crashes = [each for each in calls if each.status == "crashed"]
+        if self._history.finished or len(crashes) < _MOST_FIRST_CRASHES * (1 + any(each.readings for each in calls)):
+            return None
+        hint = "\n{out} is a folder. For a file, write {out}/model.pt." * ("a directory" in str(crashes[0].error))
+        return RunError(f"The first trials all failed. Of {crashes[0].name}: {crashes[0].error}{hint}")
 
     def _missing(self, record: CallRecord, ended: Exit) -> InputError:
         (name, lines), length = next(iter(ended.nearest_lines.items())), self._history.goal.length

@@ -74,6 +74,7 @@ def read_script_inputs(config: RunConfig) -> ScriptInputs:
         raise InputError("trainable is a function that takes settings, scale and allowance. Give one.")
     if inputs.command:
         template.check(inputs.command, _needed_names(inputs), inputs.space.domains)
+        template.check_conditional(inputs.command, inputs.space.conditions.keys())
     for name in (inputs.goal.metric, *(each.name for each in inputs.goal.requirements)):
         pattern_for(name)
     gpus, cpus = inputs.gpus_per_trial or 0, inputs.cpus_per_trial
@@ -155,8 +156,9 @@ def _for_train(config: RunConfig) -> ScriptInputs:
     assert script
     if script.command:
         require_trusted(script.command, config.trust)
-    lengths = (pins.pop(script.length),) if script.length in pins else script.lengths or (1,)
-    length = Length.parse(f"{script.length}={lengths[-1]}") if script.length else WHOLE_RUNS
+    was = (script.lengths or (1,))[-1]
+    length = Length.parse({script.length: pins.pop(script.length, was)}) if script.length else WHOLE_RUNS
+    lengths = script.lengths if length.full == was and script.length else (length.full,)
     if strange := pins.keys() - recipe.parameters.keys():
         raise unknown("parameter", min(strange), [*recipe.parameters, *filter(None, [script.length])])
     goal = Goal(script.metric, script.maximizes, length, tuple(map(Requirement.parse, script.require)))
@@ -165,6 +167,8 @@ def _for_train(config: RunConfig) -> ScriptInputs:
     space = ScriptSpace(dict.fromkeys(unset, "") | recipe.parameters | pins, dict.fromkeys(unset, lambda _: False))
     seed = read_seed(recipe.seed if config.seed is None else config.seed)
     budget = parse_budget(recipe.budget if config.budget is None else config.budget)
+    if config.budget is None and length.full > was:
+        budget = Budget(math.ceil(budget.amount * length.full / was), budget.unit)
     gpus = script.gpus if config.gpus is None else config.gpus
     return ScriptInputs(script.command, goal, space, budget, seed, gpus, config.cpus, lengths, recipe=recipe)
 

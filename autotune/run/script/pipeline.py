@@ -168,11 +168,14 @@ class _ScriptSearch:
     def _unfinished(self) -> CallRecord:
         """With no finished call that meets the requirements, the result is the best that the deadline stopped."""
         history, goal = self._history, self._history.goal
-        last = [calls[-1] for calls in history.trials.values()]
+        saves = OUT in placeholders(self._inputs.command) or not self._inputs.command
+        last = [
+            each[-1] for trial, each in history.trials.items() if not saves or any(self._folders.of(trial).glob("*"))
+        ]
         if stopped := history.ranked(each for each in last if each.status == "out_of_time"):
             self._context.messages.note(
                 f"No trial finished in time. The result is what {stopped[0].name} had saved when it was stopped, with "
-                "its last reading. Give a --length, so that runs are sized to the deadline, or a larger budget."
+                f"its last reading. Give a larger budget{'' if goal.length.name else ', or a --length'}."
             )
             return stopped[0]
         if history.finished:
@@ -187,5 +190,5 @@ class _ScriptSearch:
         if failed := next((each for each in history.calls if each.error), None):
             raise UnresumableError(f"No trial finished. Of {failed.name}: {failed.error}")
         raise UnresumableError(
-            f"No trial gave a reading of {goal.metric!r} in time. See {self._context.logs}, and raise --budget."
+            f"No trial had saved and scored a model in time. See {self._context.logs}, and raise --budget."
         )

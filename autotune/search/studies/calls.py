@@ -74,9 +74,12 @@ class CallStudy:
         trial.set_user_attr("reason", call.reason)
 
     def observe(self, call: CallRecord) -> None:
-        """A step is a reading's number. A call that trains again from the start adds only the steps that are new."""
-        earlier = [each for each in self._history.trials[call.trial] if each.length <= call.start]
-        before = sum(each.count for each in earlier) if self._history.resumes else 0
+        """A step is a reading's number in a call that trains from the start. A step that has a value keeps it."""
+        first, before = self._history.trials[call.trial][0], 0
+        if call.start and first.status == "finished":  # counted from its end, it needs no guess at whether it resumed
+            per_unit = first.count / first.length
+            is_whole, skipped = call.status == "finished", call.length - self._history.trained(call)
+            before = round(call.length * per_unit - call.count if is_whole else skipped * per_unit)
         for number, _, value in call.readings:
             if before + number > self._steps.get(call.trial, 0) and call.trial in self._open:
                 self._steps[call.trial] = before + number
@@ -97,7 +100,9 @@ class CallStudy:
             trial.set_user_attr(name, value if math.isfinite(value) else None)
         is_retried = call.status == "crashed" and (call.start or call.is_retry) and not call.readings
         if not is_retried and (call.status != "finished" or call.length == goal.length.full):
-            self._close(call, call.status == "finished")
+            best = next(iter(self._history.ranked(self._history.finished)), call)
+            closing = best if best.trial == call.trial else call  # a shorter call may have been the better
+            self._close(closing, closing.status == "finished")
 
     def close(self, best: CallRecord | None, reason: str) -> None:
         """The `best` is complete whatever its length, so that it is Optuna's best trial too."""

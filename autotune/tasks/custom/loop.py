@@ -35,8 +35,6 @@ class Allowance:
     started: float = field(default_factory=time.monotonic)
     length: int | float | None = None
     """How far to train, in the unit that `tune` was given as its `length`."""
-    start: int | float = 0
-    """How far an earlier call has trained what is in the folder."""
     on_report: Callable[[Any, Mapping[str, Any]], None] = field(default=lambda *_: None, repr=False)
 
     def report(self, score: Any = None, /, **others: Any) -> None:
