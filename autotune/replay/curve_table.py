@@ -1,6 +1,7 @@
 """Reads a table of learning curves: a row for each reading, and a column for each parameter."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,8 +51,16 @@ def read_curves(path: Path, length: str, metric: str) -> CurveTable:
         )
     if not any(math.isfinite(score) for each in curves.values() for score in each.values()):
         raise InputError(f"{path} has no row with a number for {metric} and a {length} above zero. Add some.")
-    domains = {name: _domain(values) for name, values in zip(columns, zip(*curves, strict=True), strict=True)}
-    settings = [dict(zip(columns, row, strict=True)) for row in curves]
+    settings = [{name: each for name, each in zip(columns, row, strict=True) if each != ""} for row in curves]
+    starts = [min(each) for each in curves.values()]
+    usual, count = Counter(starts).most_common(1)[0]
+    if 2 * count > len(starts) and max(starts) > usual:
+        raise InputError(
+            f"In {path} the curve of {settings[starts.index(max(starts))]} begins at {length} {max(starts):g}, and "
+            f"most at {usual:g}. If a setting is mistyped there, mend it. Otherwise remove that curve."
+        )
+    used = {name: [each[name] for each in settings if name in each] for name in columns}
+    domains = {name: _domain(values) for name, values in used.items() if values}
     return CurveTable(settings, [sorted(each.items()) for each in curves.values()], domains)
 
 
@@ -65,8 +74,8 @@ def _columns(path: Path, expected: Sequence[str]) -> dict[str, list[Any]]:
             raise InputError(f"Cannot read {path}: {error}. Give a Parquet or CSV file.") from None
     else:
         table = read_table(path, expected)
-        columns = zip(table.headers, zip(*table.rows, strict=True), table.decimal_marks, strict=False)
-        found = {header: _typed(cells, mark) for header, cells, mark in columns}
+        marks = enumerate(table.decimal_marks)
+        found = {table.headers[at]: _typed([row[at] for row in table.rows], mark) for at, mark in marks}
     # pandas saves its index under these names.
     return {name: cells for name, cells in found.items() if name and not name.startswith("__index_level_")}
 

@@ -138,6 +138,8 @@ def test_replay_buys_no_more_than_its_budget(table):
 @pytest.mark.parametrize(
     ("change", "budget", "message"),
     [
+        (lambda text: text.replace(",a,", ",A,", 1), "4x", "begins at step 200"),
+        (lambda text: text.partition("\n")[0], "4x", "no row"),
         (lambda text: text, "4", "such as 4x"),
         (lambda text: text, "0.01x", "Raise --budget"),
         (lambda text: text.replace("step", "steps"), "4x", "Did you mean 'steps'"),

@@ -119,4 +119,4 @@ def _apart(one: Floats, other: Floats) -> Floats:
 
 def _trend(one: Floats, other: Floats) -> Floats:
     """The covariance of the curve that all trials share."""
-    return np.asarray(0.5 + 2 * one * other + 0.5 * (one * other) ** 4)
+    return np.asarray(0.5 + 2 * one * other + 0.5 * one**4 * other**4)

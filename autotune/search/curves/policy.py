@@ -83,6 +83,7 @@ class CurvePolicy:
         self._cube, self._random = UnitCube(space), np.random.default_rng([seed, len(history.calls)])
         self._spread = qmc.Sobol(max(1, self._cube.dimensions), seed=self._random)
         self._outlook = Outlook(history, self._cube)
+        self._tried: set[frozenset[tuple[str, Value]]] = set()
         self._whole, length = 0.0, self._length
         short = length.at_most(max(length.least, _FIRST_SHARE * length.full + 0.5 * isinstance(length.full, int)))
         self._first_length = short if self._shortens else length.full
@@ -118,7 +119,9 @@ class CurvePolicy:
             yield self._spread.random()[0, : self._cube.dimensions]
 
     def _untried(self, points: Iterator[Floats]) -> dict[str, Value] | None:
-        tried = {frozenset(calls[0].settings.items()) for calls in self._history.trials.values()}
+        trials, tried = self._history.trials, self._tried
+        if len(tried) < len(trials):
+            tried.update(frozenset(calls[0].settings.items()) for calls in trials.values())
         drawn = (each for each in map(self._cube.settings, points) if each is not None)
         return next((each for each in drawn if frozenset(each.items()) not in tried), None)
 
