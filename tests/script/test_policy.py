@@ -62,10 +62,11 @@ def test_the_last_run_is_cut_to_what_the_deadline_allows():
 
 
 def test_a_start_up_is_told_apart_from_the_pace():
-    history, best = search(300, overhead=6.0)
+    history, _ = search(300, overhead=6.0)
+    longest = max(each.length for each in history.finished)
     cube = UnitCube(SPACE)
     timing = CallTiming(history, cube, lambda trial: cube.point(history.trials[trial][0].settings))
-    assert (timing.overhead, timing.usual_pace, best.length) == (pytest.approx(6), pytest.approx(1), 27)
+    assert (timing.overhead, timing.usual_pace, longest) == (pytest.approx(6), pytest.approx(1), 27)
 
 
 def test_each_settings_cost_is_learnt_so_that_the_last_run_ends_in_time():

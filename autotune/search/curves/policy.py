@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.stats import qmc
 
 from autotune.core.errors import InputError
 from autotune.journal.calls import CUT_SHORT, CallHistory, CallRecord
 from autotune.search.curves.cube import Floats, UnitCube
-from autotune.search.curves.outlook import Outlook, improvement
+from autotune.search.curves.outlook import Outlook, Prospects, improvement
 from autotune.search.curves.stopping import is_hopeless
 from autotune.search.curves.timing import CallTiming
 from autotune.space.script_space import ScriptSpace
@@ -26,7 +27,7 @@ _RANDOM, _LOCAL, _LEADERS, _STEPS, _SHORTLISTED = 300, 300, 5, (0.05, 0.2), 30
 _FIRST_TRIALS, _FIRST_PER_PARAMETER, _MOST_FIRST_TRIALS = 3, 0.3, 12
 _MOST_DRAWS = 2000
 _MOST_FOR_THE_LAST_RUN = 0.5
-_MOST_RETRIES = 3
+_MOST_RETRIES, _NEARLY = 3, 0.99
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,22 @@ class CallProposal:
     reason: str
     seconds: float = math.inf
     """How long it is expected to take."""
+
+
+class _Choices(NamedTuple):
+    """The trials that could go on, and then untried settings, with an entry for each in every array."""
+
+    points: Floats
+    trials: NDArray[np.int64]
+    """-1 for untried settings."""
+    paces: Floats
+    kept: Floats
+    """The length that need not be trained again."""
+    ends: Floats
+    """The length that there is time for."""
+    seen: Prospects
+    """At that length."""
+    timing: CallTiming
 
 
 class CallPolicy(Protocol):
@@ -99,8 +116,17 @@ class CurvePolicy:
         self._outlook.update()
         timing = CallTiming(history, self._cube, self._outlook.point_of)
         paused = [each for each in history.trials if may_go_on(history, each) and history.reached(each) < length.full]
-        leader = self._last_run(paused, timing, left)
-        return self._next(paused, timing, left, leader) or leader
+        points = np.vstack([self._points(paused), self._candidates()])
+        trials = np.array(paused + [-1] * (len(points) - len(paused)))
+        paces, kept = timing.paces(points, [*trials]), np.array([*map(self._kept, trials)])
+        seconds = min(left, _MOST_FOR_THE_LAST_RUN * self._whole) / self._margin
+        # A pace that has not been measured needs more room.
+        ends = kept + (seconds / np.where(trials < 0, self._margin, 1.0) - timing.overhead) / paces
+        seen = self._outlook.of(points, np.clip(ends, length.least, length.full), [*trials])
+        choices = _Choices(points, trials, paces, kept, ends, seen, timing)
+        leader = self._last_run(choices, may_be_new=False)
+        spare = left / self._margin - (leader.seconds if leader else 0.0)
+        return self._opening(choices, spare) or self._next(choices, spare) or self._last_run(choices, may_be_new=True)
 
     def _first(self) -> CallProposal | None:
         """For as long as nothing is known of time or scores."""
@@ -126,38 +152,54 @@ class CurvePolicy:
         return next((each for each in drawn if frozenset(each.items()) not in tried), None)
 
     def _kept(self, trial: int) -> float:
-        """The length that need not be trained again."""
         history = self._history
         if not history.resumes or trial not in history.trials:
             return 0.0
         points = history.points(last) if (last := history.trials[trial][-1]).status == "interrupted" else []
-        return max(history.reached(trial), points[-1][0] if points else 0.0)
-
-    def _longest(self, timing: CallTiming, pace: float, kept: float, seconds: float) -> int | float:
-        return self._length.at_most(max(0.0, kept + (seconds / self._margin - timing.overhead) / pace))
+        return max(history.reached(trial), min(points[-1][0], _NEARLY * last.length) if points else 0.0)
 
     def _points(self, trials: Sequence[int]) -> Floats:
         return np.array([*map(self._outlook.point_of, trials)]).reshape(len(trials), self._cube.dimensions)
 
-    def _last_run(self, paused: list[int], timing: CallTiming, left: float) -> CallProposal | None:
+    def _proposal(self, choices: _Choices, at: int, length: int | float, reason: str) -> CallProposal:
+        history, trial = self._history, int(choices.trials[at])
+        settings = history.trials[trial][0].settings if trial >= 0 else self._cube.settings(choices.points[at]) or {}
+        seconds = choices.timing.overhead + choices.paces[at] * (length - choices.kept[at])
+        return CallProposal(trial if trial >= 0 else len(history.trials), settings, length, reason, float(seconds))
+
+    def _ranked(self, choices: _Choices, bar: float, may_be_new: bool = True) -> Iterator[int]:
+        """By the expected improvement on this score, without settings that are forbidden or have been tried."""
+        seen = choices.seen
+        for at in np.argsort(-seen.allowed * improvement(seen.mean - bar, seen.deviation)):
+            if choices.trials[at] >= 0 or (may_be_new and self._untried(iter([choices.points[at]])) is not None):
+                yield int(at)
+
+    def _last_run(self, choices: _Choices, may_be_new: bool) -> CallProposal | None:
         """What to run if there were time for only one more call."""
-        history, seconds = self._history, min(left, _MOST_FOR_THE_LAST_RUN * self._whole)
-        paces = timing.paces(self._points(paused), paused)
-        longest = {
-            trial: (length, pace)
-            for trial, pace in zip(paused, paces, strict=True)
-            if (length := self._longest(timing, pace, self._kept(trial), seconds)) > history.reached(trial)
-            and length >= self._length.least
-        }
-        if not longest:
+        history, length = self._history, self._length
+        if choices.ends.max() < length.least:
             return None
-        trials = list(longest)
-        seen = self._outlook.of(self._points(trials), np.array([each for each, _ in longest.values()]), trials)
-        gains = seen.allowed * improvement(seen.mean - self._outlook.best, seen.deviation)
-        length, pace = longest[trial := trials[int(gains.argmax())]]
-        reason = "It promises most, and is trained for as long as the deadline allows."
-        cost = timing.overhead + pace * (length - self._kept(trial))
-        return CallProposal(trial, history.trials[trial][0].settings, length, reason, cost)
+        for at in self._ranked(choices, self._outlook.best, may_be_new):
+            end, reached = length.at_most(choices.ends[at]), history.reached(choices.trials[at])
+            is_worth_it = history.resumes or end == length.full or end >= _LEAST_LAST_STEP * reached
+            if end > reached and end >= length.least and is_worth_it:
+                return self._proposal(choices, at, end, "It promises most, and is trained for as long as time allows.")
+        return None
+
+    def _opening(self, choices: _Choices, spare: float) -> CallProposal | None:
+        """The first trials are spread out. Then one is called again, if nothing has shown how long a start takes."""
+        history, timing = self._history, choices.timing
+        first = timing.overhead + timing.usual_pace * self._first_length
+        wanted = min(_MOST_FIRST_TRIALS, _FIRST_TRIALS + _FIRST_PER_PARAMETER * self._cube.dimensions)
+        if len(history.trials) < wanted and first <= spare / 4 and (proposal := self._first()):
+            return replace(proposal, seconds=first)
+        if timing.knows_overhead or not self._shortens or any(len(each) > 1 for each in history.trials.values()):
+            return None
+        at = next(self._ranked(choices, self._outlook.best, may_be_new=False), None)
+        if at is None or not (longer := self._length.at_most(_GROWTHS[-1] * history.reached(choices.trials[at]))):
+            return None
+        proposal = self._proposal(choices, at, longer, "It promises most, and shows what a longer call costs.")
+        return proposal if proposal.seconds <= spare else None
 
     def _candidates(self) -> Floats:
         """Random points, and points near the best trials that differ from them in a few parameters."""
@@ -170,43 +212,25 @@ class CurvePolicy:
         near += steps * (random.random(near.shape) < max(0.5 if width <= 20 else 10 / width, 1 / max(1, width)))
         return np.vstack([random.random((_RANDOM, width)), np.clip(near, 0, 1)])
 
-    def _next(
-        self, paused: list[int], timing: CallTiming, left: float, leader: CallProposal | None
-    ) -> CallProposal | None:
-        """The call with the largest knowledge gradient for its cost, of those that leave time for the `leader`."""
-        history, length, outlook = self._history, self._length, self._outlook
-        spare = left / self._margin - (leader.seconds if leader else 0.0)
-        if len(history.trials) < min(_MOST_FIRST_TRIALS, _FIRST_TRIALS + _FIRST_PER_PARAMETER * self._cube.dimensions):
-            is_cheap = timing.overhead + timing.usual_pace * self._first_length <= spare / 4
-            if is_cheap and (proposal := self._first()):
-                return replace(proposal, seconds=timing.overhead + timing.usual_pace * proposal.length)
-        points = np.vstack([self._points(paused), self._candidates()])
-        trials = np.array(paused + [-1] * (len(points) - len(paused)))
-        paces, kept = timing.paces(points, [*trials]), np.array([*map(self._kept, trials)])
-        seconds = min(left, _MOST_FOR_THE_LAST_RUN * self._whole) / self._margin
-        ends = np.clip(kept + (seconds - timing.overhead) / paces, length.least, length.full)
-        seen = outlook.of(points, ends, [*trials])
+    def _next(self, choices: _Choices, spare: float) -> CallProposal | None:
+        """The call with the largest knowledge gradient for its cost, of those that fit in the `spare` time."""
+        seen, trials, ends = choices.seen, choices.trials, np.clip(choices.ends, self._length.least, self._length.full)
         # The score to beat is the best that is already there, or that the last run is expected to give.
-        bar = max([outlook.best, *seen.mean[(trials >= 0) & (seen.allowed > 0.5)]])
+        bar = max([self._outlook.best, *seen.mean[(trials >= 0) & (seen.allowed > 0.5)]])
         order = np.argsort(-seen.allowed * improvement(seen.mean - bar, seen.deviation))
-        new = (at for at in order if trials[at] < 0 and self._untried(iter([points[at]])) is not None)
+        new = (at for at in self._ranked(choices, bar) if trials[at] < 0)
         listed = [*order[trials[order] >= 0][:_SHORTLISTED], *islice(new, _SHORTLISTED)]
-        options = [(at, each) for at in listed for each in self._lengths(trials[at], ends[at])]
-        if not options:
+        if not (options := [(at, each) for at in listed for each in self._lengths(trials[at], ends[at])]):
             return None
         rows, lengths = map(np.array, zip(*options, strict=True))
-        costs = timing.overhead + paces[rows] * (lengths - kept[rows])
-        revisions = outlook.revisions(points[rows], ends[rows], lengths, [*trials[rows]])
+        costs = choices.timing.overhead + choices.paces[rows] * (lengths - choices.kept[rows])
+        revisions = self._outlook.revisions(choices.points[rows], ends[rows], lengths, [*trials[rows]])
         gains = seen.allowed[rows] * improvement(seen.mean[rows] - bar, revisions)
-        merits = np.where(costs <= spare, gains / costs, -1.0)
-        (at, chosen), cost = options[best := int(merits.argmax())], float(costs[best])
-        if cost > spare:
+        if costs[best := int(np.where(costs <= spare, gains / costs, -1.0).argmax())] > spare:
             return None
-        if (trial := int(trials[at])) >= 0:
-            reason = "Its curve promises most for the cost of going on."
-            return CallProposal(trial, history.trials[trial][0].settings, chosen, reason, cost)
-        settings = self._cube.settings(points[at]) or {}
-        return CallProposal(len(history.trials), settings, chosen, "These settings promise most for their cost.", cost)
+        at, length = options[best]
+        reason = "Its curve promises most" if trials[at] >= 0 else "These settings promise most"
+        return self._proposal(choices, at, length, f"{reason} for the cost.")
 
     def _lengths(self, trial: int, end: float) -> list[int | float]:
         """Those that a trial's next call may have, up to the `end` that there is time for."""
@@ -215,4 +239,4 @@ class CurvePolicy:
         steps = first + [each * (reached or self._first_length) for each in _GROWTHS] if self._shortens else []
         # A last step that is small would cost a start-up for little.
         lengths = {length.at_most(each) for each in (end, *(each for each in steps if _LEAST_LAST_STEP * each < end))}
-        return sorted(each for each in lengths if each > reached)
+        return sorted(each for each in lengths if each > max(reached, self._kept(trial)))

@@ -19,7 +19,9 @@ class CallTiming:
     def __init__(self, history: CallHistory, cube: UnitCube, point_of: Callable[[int], Floats]) -> None:
         self._cube, finished = cube, history.finished
         calls = [each for each in finished if not each.is_retry] or finished
-        self.overhead = min(median([*_overheads(history, calls)] or [0.0]), _MOST_OVERHEAD * min(map(_seconds, calls)))
+        overheads = [*_overheads(history, calls)]
+        self.knows_overhead = bool(overheads)
+        self.overhead = min(median(overheads or [0.0]), _MOST_OVERHEAD * min(map(_seconds, calls)))
         self._paces = {each.trial: (_seconds(each) - self.overhead) / history.trained(each) for each in calls}
         self.usual_pace = median(self._paces.values())
         features = cube.features(np.array([*map(point_of, self._paces)]).reshape(len(self._paces), cube.dimensions))
