@@ -169,7 +169,7 @@ def test_tunes_callbacks_see_every_trial_though_one_of_them_fails(executor, stor
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := (tmp_path / "mlflow").as_uri())
-    monkeypatch.setattr("autotune.executors.ray.tune.searcher._TRIALS_REMEMBERED", 1)
+    monkeypatch.setattr("autotune.executors.ray.tune.settings._TRIALS_REMEMBERED", 1)
     actors, callbacks = set(), [Broken(), watching := Watching(), MLflowLoggerCallback(uri, experiment_name="mine")]
     controller, seen = search(executor, store, tmp_path, callbacks=callbacks)
 

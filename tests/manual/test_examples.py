@@ -68,10 +68,11 @@ def run_line(line):
         case ["autotune", *words] if "--" in words:
             at = words.index("--")
             script = [sys.executable, *words[at + 2 :], "--data", "fashion", "--epochs=1"]
-            command, given = parse([*words[:at], "--no-search", "--", *script])
+            ours = smaller(shlex.join(words[:at]), {r"--budget \S+": "--budget 99h"})  # it counts from pytest's start
+            command, given = parse([*shlex.split(ours), "--no-search", "--", *script])
             command(*given.args, **given.kwargs)
         case ["autotune", "train", "runs/script", *_] as words:
-            build_app()(words[1:], exit_on_error=False)
+            build_app()([*words[1:], "--budget", "99h"], exit_on_error=False)
         case ["autotune", *words] | ["ray", "job", "submit", "--", "autotune", *words]:
             # Ray's job server asks cloud metadata addresses where it runs, so only the job itself is run.
             build_app()(shlex.split(smaller(shlex.join(words), SMALLER_COMMANDS)), exit_on_error=False)

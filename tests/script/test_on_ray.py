@@ -105,7 +105,6 @@ def test_two_torchruns_do_not_meet(tmp_path):
 @pytest.mark.skipif(not can_separate_disks(), reason="nodes with their own disks need root and unshare")
 def test_on_a_cluster_files_follow_the_trials_and_each_has_its_own_gpus():
     with open_cluster() as cluster:
-        cluster.add()
         cluster.add(cpus=1, gpus=4)
         (project := cluster.disk / "project").mkdir()
         shutil.copy(TOY[1], project / "toy.py")
@@ -115,7 +114,8 @@ def test_on_a_cluster_files_follow_the_trials_and_each_has_its_own_gpus():
         options += ["--address", cluster.address, "--gpus-per-trial", 2, "--out", "run", "--json"]
         command = autotune_command(*options, "--", sys.executable, "train.py", *SHORTENED[2:], "--pace", "0.3")
         done = subprocess.run(command, env=cluster.environment, cwd=project, capture_output=True, text=True)
-        assert json.loads(done.stdout).get("best_params") == {"lr": 0.01}, done.stderr
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout)["best_params"] == {"lr": 0.01}
         calls = [json.loads(line) for each in project.glob("run/trials/*/calls") for line in each.open()]
         assert {each["gpus"] for each in calls} == {"0,1", "2,3"}
         assert any(each["from"] for each in calls)

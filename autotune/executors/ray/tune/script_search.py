@@ -3,9 +3,7 @@
 import os
 import secrets
 from collections.abc import Sequence
-from concurrent.futures import wait
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +12,19 @@ from ray import tune
 from ray.exceptions import RayError
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from autotune.core.messages import Messages
 from autotune.core.patching import environment
 from autotune.executors.ray import ray_private
 from autotune.executors.ray.multinode import agent
-from autotune.executors.ray.multinode.node import Node, in_background
 from autotune.executors.ray.tune.callbacks import SafeCallbacks
 from autotune.executors.ray.tune.script_trial import DriverFiles, ScriptTrial, TuneCall
 from autotune.executors.ray.tune.settings import OwnGroups, quiet_tune
 from autotune.executors.scripts.calls import CallSource, Program, Update
 from autotune.io.files import quick_checksum
 from autotune.io.temporary import temporary_folder
+from autotune.journal.file import JOURNAL
 from autotune.script.output import name_of
 
 _ANSWER_SECONDS, _TIDYING_SECONDS = 3.0, 1.5
@@ -151,7 +150,7 @@ def run_on_tune(
                 raise
             finally:
                 if files is not None:
-                    _tidy_nodes([*scheduler.fetched, run_folder], marker)
+                    _tidy_nodes([*scheduler.fetched, run_folder], unless=run_folder / JOURNAL)
                 marker.unlink()
 
 
@@ -161,12 +160,9 @@ def _described(files: Sequence[Path], marker: Path) -> DriverFiles:
     return DriverFiles(here, marker, {each: quick_checksum(each) for each in files}, executables)
 
 
-def _tidy_nodes(paths: Sequence[Path], marker: Path) -> None:
+def _tidy_nodes(paths: Sequence[Path], unless: Path) -> None:
     """Or the next run would find an old copy of a script that has been edited since."""
-
-    def tidy(about: dict[str, Any]) -> None:
-        with closing(Node(about, _TIDYING_SECONDS)) as node:
-            node.ask(agent.discard, paths, marker)
-
-    if len(paths) > 1:
-        wait([in_background(partial(tidy, each)) for each in ray.nodes() if each["Alive"]], _TIDYING_SECONDS)
+    discard: Any = ray.remote(num_cpus=0)(agent.discard)
+    places = (NodeAffinitySchedulingStrategy(each["NodeID"], soft=False) for each in ray.nodes() if each["Alive"])
+    calls = [discard.options(scheduling_strategy=each).remote(paths, unless) for each in places]
+    ray.wait(calls, num_returns=len(calls), timeout=_TIDYING_SECONDS)
