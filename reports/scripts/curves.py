@@ -2,7 +2,8 @@
 
     python -m reports.scripts.curves ../shared/data/curves
 
-Nothing is timed. Each result is kept in curves.json and skipped the next time. BOHB needs `pip install hpbandster`.
+Nothing is timed. Each result is kept in curves.json and skipped the next time. Optuna's largest budgets take some
+tens of minutes. BOHB needs `pip install hpbandster`.
 """
 
 import argparse
@@ -21,6 +22,8 @@ from reports.scripts.curve_rivals import RIVALS
 RESULTS = Path(__file__).with_name("curves.json")
 BUDGETS, SEEDS, OURS = (2, 4, 8, 16), range(5), "autotune"
 OPTUNA = [name for name in RIVALS if "Optuna" in name]
+BETTER_WHEN_LONG = "Optuna's TPE, median pruner"
+"""From 8x on. Only this one is run for twice the largest budget."""
 Rows = Mapping[str, list[float]]
 """Each tuner's mean regret over the seeds, on each table."""
 
@@ -43,10 +46,11 @@ def regret(tuner: str, path: Path, runs: int) -> float:
 
 def page(rows: Rows) -> Iterator[str]:
     def line(title: str, cells: list[list[float]]) -> str:
-        return f"| {title} | {' | '.join(f'{fmean(each):.3f}' for each in cells)} |"
+        return f"| {title} | {' | '.join(f'{fmean(each):.3f}' if each else 'not run' for each in cells)} |"
 
     ours = [rows[f"{OURS}, {runs}x"] for runs in BUDGETS]
-    targets = [min((rows[f"{name}, {2 * runs}x"] for name in OPTUNA), key=fmean) for runs in BUDGETS]
+    doubled = ([rows[key] for name in OPTUNA if (key := f"{name}, {2 * runs}x") in rows] for runs in BUDGETS)
+    targets = [min(each, key=fmean, default=[]) for each in doubled]
     yield f"""# The search of scripts, on learning curves
 
     python -m reports.scripts.curves ../shared/data/curves
@@ -63,8 +67,8 @@ Each figure is a mean over the tables and {len(SEEDS)} seeds.
         if all(f"{tuner}, {runs}x" in rows for runs in BUDGETS):
             yield line(tuner, [rows[f"{tuner}, {runs}x"] for runs in BUDGETS])
     yield line("The target: Optuna's better set-up with twice the budget", targets)
-    gaps = [[a - b for a, b in zip(*pair, strict=True)] for pair in zip(ours, targets, strict=True)]
-    errors = (f"{fmean(each):+.3f} ± {stdev(each) / len(each) ** 0.5:.3f}" for each in gaps)
+    gaps = [[a - b for a, b in zip(*pair, strict=False)] for pair in zip(ours, targets, strict=True)]
+    errors = (f"{fmean(each):+.3f} ± {stdev(each) / len(each) ** 0.5:.3f}" if each else "" for each in gaps)
     yield f"| autotune less the target, with its standard error | {' | '.join(errors)} |"
     yield "\nautotune's constants were chosen on every second table, from the first. The rest were held out.\n"
     yield f"| On the held-out tables | {' | '.join(f'{each}x' for each in BUDGETS)} |\n| --- |{' --- |' * len(BUDGETS)}"
@@ -80,7 +84,9 @@ def main() -> None:
     paths = sorted(arguments.tables.glob("*.parquet"))
     with Pool() as pool:
         for tuner, runs in product(arguments.tuners, (*BUDGETS, 2 * BUDGETS[-1])):
-            if (name := f"{tuner}, {runs}x") not in read_rows(RESULTS) and (runs in BUDGETS or tuner in OPTUNA):
+            if (name := f"{tuner}, {runs}x") not in read_rows(RESULTS) and (
+                runs in BUDGETS or tuner == BETTER_WHEN_LONG
+            ):
                 found = pool.starmap(regret, [(tuner, path, runs) for path in paths], chunksize=1)
                 write_rows(RESULTS, read_rows(RESULTS) | {name: found})
                 print(name, f"{fmean(found):.3f}", flush=True)
