@@ -45,7 +45,7 @@ def test_tunes_callbacks_get_every_point_and_trials_run_side_by_side(tmp_path):
     history = read_state(tmp_path).calls
     assert [value for lr, value in curves.points if lr == 0.01] == [value for _, value in history.curve(1)]
     assert (result.best_params, len(history.curve(1))) == ({"lr": 0.01}, 9)
-    assert history.calls[1].began < history.calls[0].began + 1
+    assert [each.kind for each in read_state(tmp_path).events if each.kind.startswith("call")][:2] == ["call", "call"]
     assert json.loads((tmp_path / "model/calls").read_text().splitlines()[0])["cwd"] == str(Path.cwd())
 
 

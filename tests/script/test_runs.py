@@ -57,7 +57,8 @@ def test_the_result_is_the_best_model_and_failures_cost_only_their_trial(tuned):
 def test_a_promising_trial_goes_on_from_its_folder(tuned):
     starts = [json.loads(line)["from"] for line in (tuned.folder / "model/calls").read_text().splitlines()]
     assert [*starts, 9] == [0, *tuned.recipe.script.lengths]
-    assert len(starts) > 1
+    first_trial = (tuned.folder / "trials/trial-0/calls").read_text().splitlines()
+    assert [json.loads(line)["from"] for line in first_trial[:2]] == [0, 1]
 
 
 def test_train_and_the_printed_commands_make_the_model_again(tuned, tmp_path):
