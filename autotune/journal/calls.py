@@ -50,6 +50,11 @@ class CallRecord:
     def score(self) -> float | None:
         return self.readings[-1][2] if self.readings and math.isfinite(self.readings[-1][2]) else None
 
+    @property
+    def refused_its_folder(self) -> bool:
+        """Whether it crashed in a used folder before any reading. It is then tried again in an empty one."""
+        return self.status == "crashed" and bool(self.start or self.is_retry) and not self.readings
+
     def add(self, seconds: float, value: float) -> None:
         number = self.count + 1
         stride = 1 << (number // _MOST_READINGS).bit_length()

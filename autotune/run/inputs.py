@@ -8,7 +8,7 @@ from autotune.core.errors import InputError
 from autotune.journal.state import RunState
 from autotune.recipe.model import Recipe
 from autotune.run.config import PathLike, RunConfig
-from autotune.run.options import read_callbacks, read_columns, read_model, read_seed, read_sources
+from autotune.run.options import read_callbacks, read_columns, read_model, read_seed, read_sources, require_budget
 from autotune.run.warm_start import WarmStart
 from autotune.space.reading import read_space
 from autotune.space.space import Space
@@ -64,8 +64,7 @@ def read_inputs(config: RunConfig, earlier: RunState | None) -> Inputs:
     """`earlier` is the state of the run, if it is being resumed."""
     if config.recipe is not None:
         return _read_for_train(config, config.recipe)
-    if config.budget is None and config.deadline is None:
-        raise InputError("Say how much to spend, such as --budget 5m, or when to be done, such as --deadline 07:00.")
+    require_budget(config)
     if config.no_search and config.from_:
         raise InputError("--no-search has no use for --from. To reuse a run's recipe, give it to `autotune train`.")
     if config.no_search and config.search_budget is not None:

@@ -10,7 +10,7 @@ from autotune.data.fields import ROLES
 from autotune.data.locate import normalise_source
 from autotune.hardware.cards import HardwareLike, read_hardware
 from autotune.hardware.devices import Devices
-from autotune.run.config import Columns, PathLike, Paths
+from autotune.run.config import Columns, PathLike, Paths, RunConfig
 
 
 def described_by(devices: Devices, hardware: HardwareLike | None) -> Devices:
@@ -64,6 +64,11 @@ def read_callbacks(given: object) -> tuple[object, ...]:
         if isinstance(each, type) or not hasattr(each, "on_trial_result"):
             raise InputError(f"callbacks holds {each!r}. Give instances of ray.tune.Callback.")
     return listed
+
+
+def require_budget(config: RunConfig) -> None:
+    if config.budget is None and config.deadline is None:
+        raise InputError("Say how much to spend, such as --budget 5m, or when to be done, such as --deadline 07:00.")
 
 
 def read_seed(seed: object) -> int:

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from autotune.core.errors import InputError
 from autotune.core.signals import keeping_sigterm_handler
 from autotune.executors.ray.local_cluster import in_session
+from autotune.executors.ray.multinode.placement import EMPTY_CLUSTER, GPU_TYPE, check_counts
 from autotune.hardware.devices import Devices, Gpu
 
 _CONNECT_SECONDS = 10.0
@@ -80,12 +81,11 @@ def cluster_devices(gpus: int | None, cpus: int | None) -> Devices:
     """Those that were asked for, which an autoscaler may have to add, or else all that the cluster has."""
     import ray
 
-    if (gpus or 0) < 0 or (cpus is not None and cpus < 1):
-        raise InputError("--gpus cannot be negative, nor --cpus less than 1. Ask for more.")
+    check_counts(gpus, cpus)
     total = ray.cluster_resources()
-    card = next((name.partition(":")[2] for name in total if name.startswith("accelerator_type:")), "GPU")
+    card = next((name.partition(":")[2] for name in total if name.startswith(GPU_TYPE)), "GPU")
     count = int(total.get("GPU", 0)) * (cpus is None) if gpus is None else gpus
     if not (count or cpus or total.get("CPU")):
-        raise InputError("The cluster has no GPUs or CPUs now. Say how many to ask its autoscaler for, as in --gpus 8.")
+        raise InputError(EMPTY_CLUSTER)
     cards = tuple(Gpu(str(each), card, 0.0, 0.0) for each in range(count))
     return Devices(cpus or max(1, int(total.get("CPU", 0))), cards)

@@ -146,7 +146,7 @@ class CallController:
             self.grace(name)
 
     def lose(self, name: str, cause: str) -> None:
-        if self.is_over or self._is_closing:
+        if self._is_closing:
             self._record(self._running[name], "out_of_time" if self._left <= 0 else "interrupted", None, None)
             return
         self._record(self._running[name], "lost", None, cause)

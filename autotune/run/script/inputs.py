@@ -15,7 +15,7 @@ from autotune.data.cache import cache_folder
 from autotune.recipe.model import Recipe, recipe_document
 from autotune.recipe.script import ScriptRun
 from autotune.run.config import RunConfig
-from autotune.run.options import read_callbacks, read_seed
+from autotune.run.options import read_callbacks, read_seed, require_budget
 from autotune.script import command as template
 from autotune.script.goal import WHOLE_RUNS, Goal, Length, Requirement
 from autotune.script.output import pattern_for
@@ -52,19 +52,23 @@ class ScriptInputs:
     recipe: Recipe | None = None
 
 
+def _script_option(config: RunConfig) -> str | None:
+    return next((name for name in SCRIPT_OPTIONS if getattr(config, name) not in (None, (), [])), None)
+
+
 def is_script_run(config: RunConfig) -> bool:
     if config.recipe is not None:
         recipe = config.recipe  # it cannot be loaded before the user's own techniques are
         return (
             recipe.task if isinstance(recipe, Recipe) else recipe_document(str(recipe)).values.get("task")
         ) == SCRIPT
-    return any(getattr(config, name) not in (None, (), []) for name in SCRIPT_OPTIONS) or is_sweep_file(config.space)
+    return bool(_script_option(config)) or is_sweep_file(config.space)
 
 
 def read_script_inputs(config: RunConfig) -> ScriptInputs:
     if unused := next((name for name in _UNUSED if getattr(config, name)), None):
         if not (config.script or config.trainable or config.recipe):
-            own = next((name for name in SCRIPT_OPTIONS if getattr(config, name) not in (None, (), [])), "space")
+            own = _script_option(config) or "space"
             raise InputError(f"This {_spelt(own)} is for your own script. Drop it, or give the command after --.")
         raise InputError(f"Your own script has no use for {_spelt(unused)}. Drop it, or pass it to the script.")
     inputs = _for_tune(config) if config.recipe is None else _for_train(config)
@@ -94,8 +98,7 @@ def _spelt(option: str) -> str:
 
 
 def _for_tune(config: RunConfig) -> ScriptInputs:
-    if config.budget is None and config.deadline is None:
-        raise InputError("Say how much to spend, such as --budget 5m, or when to be done, such as --deadline 07:00.")
+    require_budget(config)
     space = read_script_space(config.space, config.set)
     length = WHOLE_RUNS if config.length is None else Length.parse(config.length)
     if length.name in space.searched:

@@ -52,10 +52,13 @@ class Outlook:
             self._points[trial] = self._cube.point(self._history.trials[trial][0].settings)
         return self._points[trial]
 
+    def points_of(self, trials: Sequence[int]) -> Floats:
+        return np.array([*map(self.point_of, trials)]).reshape(len(trials), self._cube.dimensions)
+
     def update(self) -> None:
         """At least one call must have finished."""
         history, sign = self._history, self._history.goal.sign
-        points = self._most_telling([point for trial in history.trials for point in self._points_of(trial)])
+        points = self._most_telling([point for trial in history.trials for point in self._curve_of(trial)])
         values = np.array([value for *_, value in points])
         best = next((sign * (each.score or 0.0) for each in history.ranked(history.finished)), None)
         warped = _warped(np.append(values, np.median(values[np.isfinite(values)]) if best is None else best))
@@ -65,7 +68,7 @@ class Outlook:
             process for requirement, process in self._limits.items() if self._condition(process, requirement)
         ]
 
-    def _points_of(self, trial: int) -> list[_Point]:
+    def _curve_of(self, trial: int) -> list[_Point]:
         """A failure counts as worse than any score."""
         history = self._history
         ended = [each for each in history.trials[trial] if each.status != "running"]
@@ -82,7 +85,7 @@ class Outlook:
         return self._thinned[key]
 
     def _most_telling(self, points: list[_Point]) -> list[_Point]:
-        """Past a limit, it keeps the trials that came furthest, and an even sample of the others."""
+        """Past a limit, it keeps the trials whose latest scores are best, and an even sample of the others."""
         if len(points) <= _MOST_POINTS:
             return points
         furthest = {trial: value for trial, _, value in reversed(points)}
@@ -105,8 +108,7 @@ class Outlook:
 
     def _places(self, points: Sequence[_Point]) -> Places:
         trials = [trial for trial, *_ in points]
-        in_cube = np.array([*map(self.point_of, trials)]).reshape(len(trials), self._cube.dimensions)
-        return self._at(in_cube, np.array([at for _, at, _ in points]), trials)
+        return self._at(self.points_of(trials), np.array([at for _, at, _ in points]), trials)
 
     def _at(self, points: Floats, lengths: Floats, trials: Sequence[int]) -> Places:
         """What a curve has still to change is taken to fall as one over its length."""

@@ -81,11 +81,9 @@ class GivenCalls:
 
 
 def may_go_on(history: CallHistory, trial: int) -> bool:
-    """A call that found its folder in use, and crashed for that, is tried again in an empty one."""
     *_, last = calls = history.trials[trial]
-    was_refused = last.status == "crashed" and (last.start or last.is_retry) and not last.readings
     is_spared = last.status in CUT_SHORT and sum(each.status == "lost" for each in calls) <= _MOST_RETRIES
-    return bool(last.status == "finished" or is_spared or was_refused)
+    return last.status == "finished" or is_spared or last.refused_its_folder
 
 
 class CurvePolicy:
@@ -116,7 +114,7 @@ class CurvePolicy:
         self._outlook.update()
         timing = CallTiming(history, self._cube, self._outlook.point_of)
         paused = [each for each in history.trials if may_go_on(history, each) and history.reached(each) < length.full]
-        points = np.vstack([self._points(paused), self._candidates()])
+        points = np.vstack([self._outlook.points_of(paused), self._candidates()])
         trials = np.array(paused + [-1] * (len(points) - len(paused)))
         paces, kept = timing.paces(points, [*trials]), np.array([*map(self._kept, trials)])
         seconds = min(left, _MOST_FOR_THE_LAST_RUN * self._whole) / self._margin
@@ -157,9 +155,6 @@ class CurvePolicy:
             return 0.0
         points = history.points(last) if (last := history.trials[trial][-1]).status == "interrupted" else []
         return max(history.reached(trial), min(points[-1][0], _NEARLY * last.length) if points else 0.0)
-
-    def _points(self, trials: Sequence[int]) -> Floats:
-        return np.array([*map(self._outlook.point_of, trials)]).reshape(len(trials), self._cube.dimensions)
 
     def _proposal(self, choices: _Choices, at: int, length: int | float, reason: str) -> CallProposal:
         history, trial = self._history, int(choices.trials[at])
@@ -205,7 +200,7 @@ class CurvePolicy:
         """Random points, and points near the best trials that differ from them in a few parameters."""
         history, random, width = self._history, self._random, self._cube.dimensions
         leaders = list(dict.fromkeys(each.trial for each in history.ranked(history.finished) or history.finished))
-        near = self._points(leaders[:_LEADERS])
+        near = self._outlook.points_of(leaders[:_LEADERS])
         near = near[random.integers(len(near), size=_LOCAL)]
         near = np.where(np.isnan(near), random.random(near.shape), near)
         steps = random.normal(size=near.shape) * random.choice(_STEPS, (_LOCAL, 1))

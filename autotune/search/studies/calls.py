@@ -98,8 +98,7 @@ class CallStudy:
             trial.set_user_attr(goal.length.name, call.length)
         for name, value in call.others.items():
             trial.set_user_attr(name, value if math.isfinite(value) else None)
-        is_retried = call.status == "crashed" and (call.start or call.is_retry) and not call.readings
-        if not is_retried and (call.status != "finished" or call.length == goal.length.full):
+        if not call.refused_its_folder and (call.status != "finished" or call.length == goal.length.full):
             best = next(iter(self._history.ranked(self._history.finished)), call)
             closing = best if best.trial == call.trial else call  # a shorter call may have been the better
             self._close(closing, closing.status == "finished")
